@@ -1,0 +1,1 @@
+"""Strop runs and fine-tunes deployed neural-network files."""

@@ -1,0 +1,16 @@
+"""The errors that a user can cause."""
+
+
+class StropError(Exception):
+    """Something is wrong with a file, an input or a setting. The message names it and the way out."""
+
+    def __init__(self, problem: str, *, remedy: str = "") -> None:
+        super().__init__(f"{problem} {remedy}".strip())
+
+
+class ShapeError(StropError):
+    """Shapes or element types do not fit together."""
+
+
+class UnsupportedError(StropError):
+    """The file is valid, but asks for something that Strop cannot do."""
