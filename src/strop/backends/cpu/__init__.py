@@ -1,0 +1,3 @@
+from strop.backends.reference import ReferenceBackend as CpuBackend  # noqa: F401
+
+__all__ = ["CpuBackend"]

@@ -1,0 +1,28 @@
+"""The backend that runs each primitive's NumPy meaning: slow, plain, and the judge of the others."""
+
+import numpy as np
+
+from strop.compiler.backend import Backend, Executable, Program
+from strop.graph.types import Array
+
+
+class Interpreted(Executable):
+    def __init__(self, program: Program) -> None:
+        self.program = program
+
+    def __call__(self, *inputs: Array) -> list[Array]:
+        # A result may be a view of an input or of a variable that is about to change.
+        results = [np.array(each, order="C") for each in self.program.graph.evaluate(*inputs)]
+        for variable, contents in zip(self.program.updated, results[self.program.returned :], strict=True):
+            variable.assign(contents)
+        return results[: self.program.returned]
+
+
+class ReferenceBackend(Backend):
+    def compile(self, program: Program) -> Executable:
+        return Interpreted(program)
+
+    def working_memory(self, program: Program) -> int:
+        """An upper bound, but for loop bodies: as if nothing were ever freed."""
+        computed = [node for node in program.graph.nodes if node.inputs and not node.primitive.is_view]
+        return sum(value.type.nbytes for node in computed for value in node.outputs)

@@ -1,0 +1,1 @@
+"""The `Backend` interface, and passes over graphs, one a file."""

@@ -1,0 +1,43 @@
+"""What a backend offers: it turns a program into something that can be called."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+from strop.graph.core import Graph, Variable
+from strop.graph.types import Array
+
+
+@dataclass(frozen=True)
+class Program:
+    """A graph whose last outputs are the new contents of `updated`. The graph reads only their old contents."""
+
+    graph: Graph
+    updated: tuple[Variable, ...] = ()
+
+    @property
+    def returned(self) -> int:
+        """How many of the graph's outputs go to the caller."""
+        return len(self.graph.outputs) - len(self.updated)
+
+
+class Executable(ABC):
+    @abstractmethod
+    def __call__(self, *inputs: Array) -> list[Array]:
+        """Run once, from any thread. Inputs have the program's types and are not kept; results are new arrays.
+
+        An index out of range raises a StropError.
+        """
+
+
+class Backend(ABC):
+    def __init__(self, threads: int) -> None:
+        self.threads = threads
+
+    @abstractmethod
+    def compile(self, program: Program) -> Executable: ...
+
+    @abstractmethod
+    def working_memory(self, program: Program) -> int:
+        """The bytes that a run needs besides its variables, inputs and results. Cheaper than compiling."""

@@ -1,0 +1,1 @@
+"""The graph: types, primitives, composites, `ops`, differentiation and batching."""

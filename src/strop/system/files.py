@@ -1,0 +1,43 @@
+"""Writing files so that a crash or a full disk never leaves half of one."""
+
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from strop.errors import StropError
+
+
+@contextmanager
+def atomic_write(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
+    """A file that replaces `path` once the block ends without error. `durable` also survives a power cut."""
+    target = path.resolve()  # write through a link, not over it
+    draft = target.with_name(f".strop-{secrets.token_hex(8)}.tmp")
+    try:
+        file = draft.open("xb")
+        try:
+            with file:
+                if target.is_file():
+                    shutil.copymode(target, draft)
+                yield file
+                if durable:
+                    file.flush()
+                    os.fsync(file.fileno())
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+        if durable:
+            _sync_folder(target.parent)
+    except OSError as error:
+        raise StropError(f"Cannot write {path}: {error.strerror or error}.") from error
+
+
+def _sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
