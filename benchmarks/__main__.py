@@ -1,0 +1,99 @@
+"""Time Strop beside its peers. With no task, both training and inference are measured."""
+
+import argparse
+import json
+import sys
+from dataclasses import asdict
+
+from benchmarks import infer, machine, report, train
+from benchmarks.files import ensure_exported
+from benchmarks.jobs import Side
+from benchmarks.processes import WorkerError
+from benchmarks.results import Result
+from benchmarks.workloads import SUITES, WORKLOADS, Workload
+
+
+def positive(text: str) -> int:
+    if (value := int(text)) < 1:
+        raise argparse.ArgumentTypeError("must be 1 or more")
+    return value
+
+
+def parse_arguments() -> argparse.Namespace:
+    names = [*SUITES, *(workload.name for workload in WORKLOADS)]
+    optional = ["strop", "strop-float32", "openvino"]
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    add = parser.add_argument
+    add("task", nargs="?", choices=["train", "infer", "export"], help="`export` only writes the model files")
+    add("--only", nargs="+", choices=names, default=SUITES, metavar="NAME", help="workloads or suites: %(choices)s")
+    add("--skip", nargs="+", choices=optional, default=[], metavar="SIDE", help="leave out: %(choices)s")
+    add("--compile", action="store_true", help="also train with torch.compile, which needs a C++ compiler")
+    add("--threads", type=positive, default=2, help="threads for each side (default: %(default)s)")
+    add("--rounds", type=positive, default=7, help="turns that each side takes (default: %(default)s)")
+    add("--batch", type=positive, help="train at this batch size instead of each workload's own")
+    add("--json", action="store_true", help="print JSON instead of Markdown")
+    return parser.parse_args()
+
+
+def run(task: str, workload: Workload, options: argparse.Namespace) -> Result:
+    def chosen(*sides: Side) -> list[Side]:
+        return [side for side in sides if side.name not in options.skip]
+
+    print(f"{task} {workload.name}", file=sys.stderr)
+    result = Result(workload.name, workload.suite, batch=(options.batch or workload.batch) if task == "train" else 1)
+    try:
+        if task == "train":
+            sides = chosen(*train.SIDES) + ([train.COMPILED_PYTORCH] if options.compile else [])
+            result.sides = train.measure(workload, sides, result.batch, options.threads, options.rounds)
+        else:
+            model = workload.path(".onnx")
+            sides = chosen(*infer.SIDES[model.suffix])
+            result.sides = infer.measure(model, infer.first_sample(workload), sides, options.threads, options.rounds)
+    except WorkerError as error:
+        result.crash = str(error)
+    report.add_ratios(result)
+    return result
+
+
+def print_json(results: dict[str, list[Result]], threads: int) -> None:
+    document = {"machine": machine.describe(), "threads": threads}
+    for task, own in results.items():
+        means = {suite: report.geometric_means(members) for suite, members in report.by_suite(own).items()}
+        document[task] = {"workloads": [asdict(result) for result in own], "geometric_means": means}
+    print(json.dumps(document, indent=2))
+
+
+def print_markdown(results: dict[str, list[Result]], threads: int) -> None:
+    host = machine.describe()
+    print(f"{host['cpu']}, {'with' if host['amx'] else 'no'} AMX. Cores: {host['cores']}. Threads: {threads}.")
+    print("Speed-ups and shares are against the best peer. Cold means an empty cache of compiled kernels.")
+    for task, own in results.items():
+        for paragraph in report.markdown(task, own):
+            print(f"\n{paragraph}")
+
+
+def main() -> int:
+    options = parse_arguments()
+    workloads = [workload for workload in WORKLOADS if {workload.name, workload.suite} & set(options.only)]
+    ensure_exported(workloads)
+    if options.task == "export":
+        print(*(workload.path(".onnx") for workload in workloads), sep="\n")
+        return 0
+
+    tasks = [options.task] if options.task else ["train", "infer"]
+    results = {task: [run(task, workload, options) for workload in workloads] for task in tasks}
+    (print_json if options.json else print_markdown)(results, options.threads)
+
+    failures = [
+        f"failed: {task} {result.name}: {problem}"
+        for task, own in results.items()
+        for result in own
+        for problem in result.problems()
+    ]
+    for failure in failures:
+        print(failure, file=sys.stderr)
+    return 1 if failures else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
