@@ -1,0 +1,5 @@
+"""ONNX files."""
+
+from strop.formats.onnx.file import OnnxFile
+
+__all__ = ["OnnxFile"]

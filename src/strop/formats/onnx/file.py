@@ -1,0 +1,129 @@
+"""An opened ONNX file: its weights, and the rest of it kept as it was for writing back."""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from onnx import ModelProto, ValueInfoProto
+
+from strop.errors import UnsupportedError
+from strop.formats.base import ModelFile, TensorInfo
+from strop.formats.head import find_head
+from strop.formats.onnx.external import ExternalData, is_external
+from strop.formats.onnx.importer import Block, Parser, within
+from strop.formats.onnx.protos import leave_training_mode, read_model, stored_tensors
+from strop.formats.onnx.surgery import resize_head
+from strop.formats.onnx.tensors import decode, describe, fill, hollow
+from strop.formats.onnx.weights import find_copies, find_settings, may_be_weight, untie, with_copies
+from strop.graph.core import Constant, Graph, Input, Value, Variable
+from strop.graph.types import Array, TensorType
+from strop.system.files import atomic_write
+
+_LABELS = "labels"  # the key in metadata_props; the value is a JSON list
+
+
+class _Contents(NamedTuple):
+    skeleton: bytes  # the serialised model, with hollow tensors
+    main: Block
+    stored: dict[str, Value]  # a variable or a constant for each of those tensors, and for each copy of one
+
+    def build(self, types: Sequence[TensorType]) -> tuple[Graph, dict[str, Value]]:
+        inputs = [Input(each, name)() for each, name in zip(types, self.main.inputs, strict=True)]
+        values = self.main.build(self.stored, {}, *inputs)
+        return Graph(inputs, [values[name] for name in self.main.outputs]), values
+
+    def read(self, name: str) -> Array:
+        primitive = self.stored[name].node.primitive
+        assert isinstance(primitive, Variable | Constant)
+        return primitive.read() if isinstance(primitive, Variable) else primitive.array
+
+
+class OnnxFile(ModelFile):
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._external = ExternalData(path)
+        with within(str(path)):
+            model = read_model(path)
+            leave_training_mode(model)
+            self._adopt(model, self._take_apart(model, {}))
+
+    def _take_apart(self, model: ModelProto, kept: Mapping[str, Value]) -> _Contents:
+        """Move the data out of `model`. The tensors in `kept` have been moved out before."""
+        copies, tensors = find_copies(model), stored_tensors(model.graph)
+        main = Parser(model, copies, self._external).parse()
+        settings = find_settings(main)
+        stored = {}
+        for name, tensor in with_copies(tensors, copies).items():
+            if name in kept:
+                stored[name] = kept[name]
+                continue
+            with within(f"tensor {name!r}"):
+                array = decode(tensor, self._external)
+            is_weight = may_be_weight(tensor) and name not in settings
+            stored[name] = Variable(name, array).value if is_weight else Constant(array)()
+        for tensor in tensors.values():
+            hollow(tensor)
+        return _Contents(model.SerializeToString(), main, stored)
+
+    def _adopt(self, model: ModelProto, contents: _Contents) -> None:
+        self._contents = contents
+        self.inputs = [_declared("input", each) for each in model.graph.input if each.name in contents.main.inputs]
+        self.outputs = [_declared("output", each) for each in model.graph.output]
+        primitives = (value.node.primitive for value in contents.stored.values())
+        self.weights = {each.name: each for each in primitives if isinstance(each, Variable)}
+        self.labels = _read_labels(model)
+
+    def graph(self, types: Sequence[TensorType]) -> Graph:
+        with within(str(self.path)):
+            return self._contents.build(types)[0]
+
+    def replace_head(self, classes: int, labels: list[str] | None, types: Sequence[TensorType]) -> None:
+        with within(f"Cannot replace the head of {self.path}"):
+            graph, values = self._contents.build(types)
+            head = find_head(graph)
+            model = ModelProto.FromString(self._contents.skeleton)
+            rewritten = resize_head(model, head, classes, values)
+            _write_labels(model, labels)
+            kept = {name: value for name, value in self._contents.stored.items() if name not in rewritten}
+            contents = self._take_apart(model, kept)
+            head.check(graph, contents.build(types)[0], classes)
+        self._adopt(model, contents)
+
+    def save(self, path: Path) -> None:
+        if path.suffix.lower() != ".onnx":
+            raise UnsupportedError(f"Cannot save an ONNX model as {path}.", remedy="Give it a name that ends in .onnx.")
+        model, read = ModelProto.FromString(self._contents.skeleton), self._contents.read
+        copies = find_copies(model).items()
+        untie(model, {name for name, source in copies if read(name).tobytes() != read(source).tobytes()})
+        tensors = stored_tensors(model.graph)
+        outside = {name: tensor for name, tensor in tensors.items() if is_external(tensor)}
+        for name, tensor in tensors.items():
+            if name not in outside:
+                fill(tensor, read(name))
+        if outside:
+            self._external.save(model, ((tensor, read(name)) for name, tensor in outside.items()), path)
+        else:
+            with atomic_write(path) as file:
+                file.write(model.SerializeToString())
+
+
+def _declared(role: str, value: ValueInfoProto) -> TensorInfo:
+    with within(f"{role} {value.name!r}"):
+        return describe(value)
+
+
+def _read_labels(model: ModelProto) -> list[str] | None:
+    text = next((entry.value for entry in model.metadata_props if entry.key == _LABELS), "")
+    try:
+        labels = json.loads(text)
+    except ValueError:  # there are none, or another program uses the key in its own way
+        return None
+    return labels if isinstance(labels, list) and all(isinstance(each, str) for each in labels) else None
+
+
+def _write_labels(model: ModelProto, labels: list[str] | None) -> None:
+    for entry in [entry for entry in model.metadata_props if entry.key == _LABELS]:
+        model.metadata_props.remove(entry)
+    if labels is not None:
+        model.metadata_props.add(key=_LABELS, value=json.dumps(labels, ensure_ascii=False))

@@ -1,0 +1,119 @@
+"""Arithmetic, comparison and logic on each element."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+
+from strop.formats.onnx.registry import Setting, onnx_rule
+from strop.formats.onnx.tensors import dtype_of
+from strop.graph import ops
+from strop.graph.core import Value
+from strop.graph.types import FLOAT64, TensorType
+
+_UNARY: dict[str, Callable[[Value], Value]] = {
+    "Abs": ops.abs,
+    "Acosh": lambda x: ops.log(x + ops.sqrt(x * x - 1)),
+    "Asinh": lambda x: _odd(lambda y: ops.log1p(y + y * y / (1 + ops.sqrt(y * y + 1))), x),
+    "Atanh": lambda x: 0.5 * (ops.log1p(x) - ops.log1p(-x)),
+    "BitwiseNot": ops.invert,
+    "Ceil": ops.ceil,
+    "Cos": ops.cos,
+    "Cosh": lambda x: 0.5 * (ops.exp(x) + ops.exp(-x)),
+    "Erf": ops.erf,
+    "Exp": ops.exp,
+    "Floor": ops.floor,
+    "IsNaN": lambda x: ~ops.equal(x, x),
+    "Log": ops.log,
+    "Neg": ops.negative,
+    "Not": ops.invert,
+    "Reciprocal": lambda x: 1 / x,
+    "Round": ops.round,
+    "Sign": lambda x: (x > 0).astype(x.dtype) - (x < 0).astype(x.dtype),
+    "Sin": ops.sin,
+    "Sinh": lambda x: ops.tanh(x) * _UNARY["Cosh"](x),  # a difference of exponentials would cancel near zero
+    "Sqrt": ops.sqrt,
+    "Tan": lambda x: ops.sin(x) / ops.cos(x),
+}
+_BINARY: dict[str, Callable[[Value, Value], Value]] = {
+    "Add": ops.add,
+    "And": ops.bitwise_and,
+    "BitwiseAnd": ops.bitwise_and,
+    "BitwiseOr": ops.bitwise_or,
+    "BitwiseXor": ops.bitwise_xor,
+    "Div": ops.divide,
+    "Equal": ops.equal,
+    "Greater": operator.gt,
+    "GreaterOrEqual": operator.ge,
+    "Less": ops.less,
+    "LessOrEqual": ops.less_equal,
+    "Mul": ops.multiply,
+    "Or": ops.bitwise_or,
+    "Sub": ops.subtract,
+    "Xor": ops.bitwise_xor,
+}
+_VARIADIC: dict[str, Callable[[Value, Value], Value]] = {"Max": ops.maximum, "Min": ops.minimum, "Sum": ops.add}
+
+
+def _odd(positive_half: Callable[[Value], Value], x: Value) -> Value:
+    sign = ops.where(x < 0, ops.constant(-1, x.dtype), 1)
+    return sign * positive_half(sign * x)
+
+
+def _unary(function: Callable[[Value], Value], x: Value) -> Value:
+    return function(x)
+
+
+def _binary(function: Callable[[Value, Value], Value], a: Value, b: Value) -> Value:
+    return function(a, b)
+
+
+def _variadic(function: Callable[[Value, Value], Value], *inputs: Value) -> Value:
+    return functools.reduce(function, inputs)
+
+
+for _rule, _table in ((_unary, _UNARY), (_binary, _BINARY), (_variadic, _VARIADIC)):
+    for _op_type, _function in _table.items():
+        onnx_rule(_op_type)(functools.partial(_rule, _function))
+
+
+@onnx_rule("Mean")
+def mean(*inputs: Value) -> Value:
+    return _variadic(ops.add, *inputs) / len(inputs)
+
+
+@onnx_rule("Pow")
+def power(base: Value, exponent: Setting) -> Value:
+    if base.dtype.kind == "f":
+        return base ** exponent.astype(base.dtype)
+    exact = base.astype(FLOAT64) ** exponent.astype(FLOAT64)
+    return (exact if exponent.dtype.kind == "f" else ops.round(exact)).astype(base.dtype)
+
+
+@onnx_rule("Mod", since=10)
+def remainder(a: Value, b: Value, *, fmod: int = 0) -> Value:
+    """The result has the sign of `a` with `fmod`, and otherwise that of `b`."""
+    rest = ops.fmod(a, b)
+    return rest if fmod else ops.where(((rest < 0) ^ (b < 0)) & ~ops.equal(rest, 0), rest + b, rest)
+
+
+@onnx_rule("IsInf", since=10)
+def is_infinite(x: Value, *, detect_negative: int = 1, detect_positive: int = 1) -> Value:
+    below, above = ops.equal(x, -math.inf), ops.equal(x, math.inf)
+    return (below & bool(detect_negative)) | (above & bool(detect_positive))
+
+
+@onnx_rule("Where", since=9)
+def where(condition: Value, a: Value, b: Value) -> Value:
+    return ops.where(condition, a, b)
+
+
+@onnx_rule("Cast", since=6)
+def cast(x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
+    """`saturate` and `round_mode` apply only to 8-bit floats, which `dtype_of` refuses."""
+    return x.astype(dtype_of(to))
+
+
+@onnx_rule("CastLike", since=15)
+def cast_like(x: Value, like: TensorType, *, saturate: int = 1, round_mode: str = "up") -> Value:
+    return x.astype(like.dtype)

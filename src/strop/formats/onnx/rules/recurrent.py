@@ -1,0 +1,234 @@
+"""RNN, GRU and LSTM: three cells in one scan, with the product of the inputs computed for all steps beforehand."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Literal, NamedTuple
+
+from strop.errors import ShapeError, UnsupportedError
+from strop.formats.onnx.registry import Floats, Strings, contents, onnx_rule
+from strop.formats.onnx.rules import activations as functions
+from strop.graph import ops
+from strop.graph.core import Value, Values
+
+Direction = Literal["forward", "reverse", "bidirectional"]
+Activation = Callable[[Value], Value]
+
+# Each function, and the parameters that it takes from activation_alpha and activation_beta.
+_ACTIVATIONS: dict[str, tuple[Callable[..., Value], tuple[str, ...]]] = {
+    "relu": (functions.relu, ()),
+    "tanh": (functions.tanh, ()),
+    "sigmoid": (functions.sigmoid, ()),
+    "softsign": (functions.softsign, ()),
+    "softplus": (functions.softplus, ()),
+    "elu": (functions.elu, ("alpha",)),
+    "leakyrelu": (functions.leaky_relu, ("alpha",)),
+    "thresholdedrelu": (functions.thresholded_relu, ("alpha",)),
+    "hardsigmoid": (functions.hard_sigmoid, ("alpha", "beta")),
+    "affine": (lambda x, alpha=1.0, beta=0.0: alpha * x + beta, ("alpha", "beta")),
+    "scaledtanh": (lambda x, alpha=1.0, beta=1.0: alpha * ops.tanh(beta * x), ("alpha", "beta")),
+}
+
+
+class _Pass(NamedTuple):
+    """One direction of a layer."""
+
+    side: int
+    recurrence: Value  # [hidden, gates * hidden]
+    recurrence_bias: Value
+    activations: Sequence[Activation]
+
+
+# The bias that can be added before the loop, and the step from that sum and the states to the new states.
+Cell = tuple[Value, Callable[..., Values]]
+
+
+def _activations(
+    names: Strings, defaults: Strings, alphas: Floats, betas: Floats, sides: int
+) -> list[list[Activation]]:
+    """The functions of each direction."""
+    parameters = {"alpha": list(alphas), "beta": list(betas)}
+    chosen: list[Activation] = []
+    for name in names or [*defaults] * sides:
+        if name.lower() not in _ACTIVATIONS:
+            raise UnsupportedError(f"Strop does not know the activation {name!r}.")
+        function, takes = _ACTIVATIONS[name.lower()]
+        chosen.append(partial(function, **{key: parameters[key].pop(0) for key in takes if parameters[key]}))
+    if len(chosen) < sides * len(defaults):
+        raise ShapeError(f"It names {len(chosen)} activations, but needs {sides * len(defaults)}.")
+    return [chosen[side * len(defaults) :][: len(defaults)] for side in range(sides)]
+
+
+def _initial_state(state: Value | None, zeros: Value, layout: int) -> Value:
+    if state is None:
+        return zeros
+    stored = contents(state)
+    if stored is not None and not stored.any():  # the exporter's way of saying "no state", not something to learn
+        state = ops.stop_gradient(state)
+    state = ops.moveaxis(state, 1, 0) if layout else state
+    if state.type != zeros.type:
+        raise ShapeError(f"Its initial state is {state.type}, where {zeros.type} is needed.")
+    return state
+
+
+def _sweep(
+    advance: Callable[..., Values], inputs: Value, states: Sequence[Value], lengths: Value | None, reverse: bool
+) -> ops.Results[Value]:
+    """Past a sequence's length its states stand still and its output is zero, whichever way the loop goes."""
+
+    def step(carried: Sequence[Value], sliced: Sequence[Value]) -> ops.Results[Value]:
+        new = advance(sliced[0], *carried)
+        if lengths is None:
+            return ops.Results(new, [new[0]])
+        live = sliced[1]
+        return ops.Results(
+            [ops.where(live, *pair) for pair in zip(new, carried, strict=True)], [ops.where(live, new[0], 0)]
+        )
+
+    masks = [] if lengths is None else [ops.positions(inputs, 0, lengths.dtype) < lengths[:, None]]
+    return ops.scan(step, states, [inputs, *masks], reverse=reverse)
+
+
+def _layer(
+    cell: Callable[[_Pass], Cell],
+    gates: int,
+    operands: tuple[Value, Value, Value, Value | None, Value | None],
+    initial: Sequence[Value | None],
+    activations: Callable[[int], list[list[Activation]]],
+    direction: Direction,
+    hidden_size: int | None,
+    layout: int,
+) -> Values:
+    """All steps' outputs, then each last state."""
+    x, weights, recurrence, bias, lengths = operands
+    x = x.transpose(1, 0, 2) if layout else x
+    (steps, batch, features), hidden = x.shape, hidden_size or recurrence.shape[-1]
+    sides, width = 2 if direction == "bidirectional" else 1, gates * hidden
+    bias = ops.full((sides, 2 * width), 0, x.dtype) if bias is None else bias
+    for given, shape in zip(
+        (weights, recurrence, bias), [(width, features), (width, hidden), (2 * width,)], strict=True
+    ):
+        if given.shape != (sides, *shape):
+            raise ShapeError(f"For the input {x.type} it needs weights of {[sides, *shape]}, but has {given.type}.")
+    states = [_initial_state(each, ops.full((sides, batch, hidden), 0, x.dtype), layout) for each in initial]
+    if lengths is not None and lengths.scalar == steps:
+        lengths = None
+    sweeps = []
+    for side, chosen in enumerate(activations(sides)):
+        early_bias, advance = cell(_Pass(side, recurrence[side].transpose(1, 0), bias[side, width:], chosen))
+        inputs = x @ weights[side].transpose(1, 0) + (bias[side, :width] + early_bias)
+        backwards = side == 1 or direction == "reverse"
+        sweeps.append(_sweep(advance, inputs, [state[side] for state in states], lengths, backwards))
+    sequence = ops.stack([each.stacked[0] for each in sweeps], 1)
+    last = [ops.stack(state, layout) for state in zip(*(each.carried for each in sweeps), strict=True)]
+    return ops.moveaxis(sequence, 2, 0) if layout else sequence, *last
+
+
+def _clipped(x: Value, limit: float) -> Value:
+    return x if limit == math.inf else ops.clip(x, -limit, limit)
+
+
+@onnx_rule("RNN", since=7)
+def rnn(
+    x: Value,
+    weights: Value,
+    recurrence: Value,
+    bias: Value | None = None,
+    lengths: Value | None = None,
+    initial_h: Value | None = None,
+    *,
+    activation_alpha: Floats = (),
+    activation_beta: Floats = (),
+    activations: Strings = (),
+    clip: float = math.inf,
+    direction: Direction = "forward",
+    hidden_size: int | None = None,
+    layout: Literal[0, 1] = 0,
+) -> Values:
+    def cell(one: _Pass) -> Cell:
+        (squash,) = one.activations
+        return one.recurrence_bias, lambda inputs, h: (squash(_clipped(inputs + h @ one.recurrence, clip)),)
+
+    chosen = partial(_activations, activations, ["Tanh"], activation_alpha, activation_beta)
+    return _layer(cell, 1, (x, weights, recurrence, bias, lengths), [initial_h], chosen, direction, hidden_size, layout)
+
+
+@onnx_rule("GRU", since=7)
+def gru(
+    x: Value,
+    weights: Value,
+    recurrence: Value,
+    bias: Value | None = None,
+    lengths: Value | None = None,
+    initial_h: Value | None = None,
+    *,
+    activation_alpha: Floats = (),
+    activation_beta: Floats = (),
+    activations: Strings = (),
+    clip: float = math.inf,
+    direction: Direction = "forward",
+    hidden_size: int | None = None,
+    layout: Literal[0, 1] = 0,
+    linear_before_reset: int = 0,
+) -> Values:
+    def cell(one: _Pass) -> Cell:
+        gate, squash = one.activations
+        cut = 2 * one.recurrence.shape[0]  # the update and reset gates come before it, the candidate after
+
+        def advance(inputs: Value, h: Value) -> Values:
+            echo = h @ (one.recurrence if linear_before_reset else one.recurrence[:, :cut])
+            update, reset = ops.split(gate(_clipped(inputs[:, :cut] + echo[:, :cut], clip)), 2, axis=1)
+            if linear_before_reset:
+                recalled = reset * (echo[:, cut:] + one.recurrence_bias[cut:])
+            else:
+                recalled = (reset * h) @ one.recurrence[:, cut:]
+            candidate = squash(_clipped(inputs[:, cut:] + recalled, clip))
+            return (candidate + update * (h - candidate),)
+
+        gate_bias = ops.pad(one.recurrence_bias[:cut], [(0, cut // 2)])
+        return gate_bias if linear_before_reset else one.recurrence_bias, advance
+
+    chosen = partial(_activations, activations, ["Sigmoid", "Tanh"], activation_alpha, activation_beta)
+    return _layer(cell, 3, (x, weights, recurrence, bias, lengths), [initial_h], chosen, direction, hidden_size, layout)
+
+
+@onnx_rule("LSTM", since=7)
+def lstm(
+    x: Value,
+    weights: Value,
+    recurrence: Value,
+    bias: Value | None = None,
+    lengths: Value | None = None,
+    initial_h: Value | None = None,
+    initial_c: Value | None = None,
+    peepholes: Value | None = None,
+    *,
+    activation_alpha: Floats = (),
+    activation_beta: Floats = (),
+    activations: Strings = (),
+    clip: float = math.inf,
+    direction: Direction = "forward",
+    hidden_size: int | None = None,
+    input_forget: int = 0,
+    layout: Literal[0, 1] = 0,
+) -> Values:
+    def cell(one: _Pass) -> Cell:
+        activate, squash, emit = one.activations
+
+        def gate(total: Value, c: Value, peephole: int) -> Value:
+            if peepholes is not None:
+                total = total + c * ops.split(peepholes[one.side], 3)[peephole]
+            return activate(_clipped(total, clip))
+
+        def advance(inputs: Value, h: Value, c: Value) -> Values:
+            admit, show, keep, candidate = ops.split(inputs + h @ one.recurrence, 4, axis=1)
+            admit = gate(admit, c, 0)
+            keep = 1 - admit if input_forget else gate(keep, c, 2)
+            c = keep * c + admit * squash(_clipped(candidate, clip))
+            return gate(show, c, 1) * emit(c), c
+
+        return one.recurrence_bias, advance
+
+    chosen = partial(_activations, activations, ["Sigmoid", "Tanh", "Tanh"], activation_alpha, activation_beta)
+    operands = (x, weights, recurrence, bias, lengths)
+    return _layer(cell, 4, operands, [initial_h, initial_c], chosen, direction, hidden_size, layout)

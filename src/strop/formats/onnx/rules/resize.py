@@ -1,0 +1,144 @@
+"""Resizing, one axis at a time. Positions and weights depend only on shapes, so they are worked out here."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from strop.errors import ShapeError
+from strop.formats.onnx.registry import Floats, Ints, Static, onnx_rule
+from strop.graph import ops
+from strop.graph.core import Value
+from strop.graph.types import FLOAT32, INT64, Array, replace_axis, resolve_axis
+
+Mode = Literal["nearest", "linear", "cubic"]
+Rounding = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
+Coordinates = Literal[
+    "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric", "tf_half_pixel_for_nn"
+]
+
+
+def _sources(coordinates: Coordinates, old: int, new: int, scale: float) -> Array:
+    """Where each new cell lies among the old ones. In float32, so that ties fall as they do in other runtimes."""
+    at = np.arange(new, dtype=FLOAT32)
+    match coordinates:
+        case "asymmetric":
+            return at / scale
+        case "align_corners":
+            return at * (old - 1) / max(new - 1, 1)
+        case "tf_half_pixel_for_nn":
+            return (at + 0.5) / scale
+        case "pytorch_half_pixel" if new == 1:
+            return at
+        case "half_pixel_symmetric":
+            return old / 2 * (1 - new / (scale * old)) + (at + 0.5) / scale - 0.5
+    return (at + 0.5) / scale - 0.5
+
+
+def _nearest(x: Value, axis: int, sources: Array, rounding: Rounding) -> Value:
+    nudge = {"round_prefer_floor": -0.5, "round_prefer_ceil": 0.5}.get(rounding, 0)
+    to_whole = np.ceil if rounding in ("ceil", "round_prefer_floor") else np.floor
+    old, new = x.shape[axis], len(sources)
+    picks = to_whole(sources + nudge).clip(0, old - 1).astype(INT64)
+    if np.array_equal(picks, np.arange(old).repeat(new // old)):  # plain repetition needs no lookup
+        spaced = ops.expand_dims(x, axis + 1)
+        repeated = ops.broadcast_to(spaced, replace_axis(spaced.shape, axis + 1, new // old))
+        return ops.reshape(repeated, replace_axis(x.shape, axis, new))
+    return ops.take(x, ops.constant(picks), axis)
+
+
+@dataclass(frozen=True)
+class _Filter:
+    """How much each old cell near a position counts."""
+
+    cubic: float | None  # the coefficient of Keys' cubic; None for linear interpolation
+    antialias: bool
+    exclude_outside: bool
+
+    def weigh(self, distance: Array) -> Array:
+        if self.cubic is None:
+            return np.maximum(1 - distance, 0)
+        near = ((self.cubic + 2) * distance - (self.cubic + 3)) * distance**2 + 1
+        far = self.cubic * (((distance - 5) * distance + 8) * distance - 4)
+        return np.where(distance <= 1, near, np.where(distance < 2, far, 0))
+
+    def apply(self, x: Value, axis: int, sources: Array, scale: float) -> Value:
+        stretch = min(scale, 1) if self.antialias else 1
+        reach = math.ceil((1 if self.cubic is None else 2) / stretch)
+        taps = np.floor(sources).astype(INT64) + np.arange(1 - reach, reach + 1)[:, None]
+        weights = self.weigh(np.abs(taps - sources) * stretch)
+        inside = taps.clip(0, x.shape[axis] - 1)
+        if self.exclude_outside:
+            weights *= inside == taps
+        weights = (weights / weights.sum(0)).reshape(*taps.shape, *[1] * (x.ndim - axis - 1))
+        first, *rest = (
+            ops.take(x, ops.constant(picks), axis) * share
+            for picks, share in zip(inside, weights, strict=True)
+            if share.any()
+        )
+        return sum(rest, first)
+
+
+def _targets(old: Ints, scales: Array | None, sizes: Array | None, policy: str) -> list[tuple[int, float]]:
+    """The new length and the scale of each axis."""
+    if sizes is not None and sizes.size:
+        ratios = [size / n for size, n in zip(sizes.tolist(), old, strict=True)]
+        if policy == "stretch":
+            return list(zip(sizes.tolist(), ratios, strict=True))
+        ratio = min(ratios) if policy == "not_larger" else max(ratios)
+        return [(int(ratio * n + 0.5), ratio) for n in old]
+    if scales is None or not scales.size:
+        raise ShapeError("It has neither scales nor sizes.")
+    return [(int(np.float32(scale) * n), float(scale)) for scale, n in zip(scales, old, strict=True)]
+
+
+@onnx_rule("Resize", since=11)
+def resize(
+    x: Value,
+    roi: Static | None = None,  # this and extrapolation_value concern only tf_crop_and_resize
+    scales: Static | None = None,
+    sizes: Static | None = None,
+    *,
+    antialias: int = 0,
+    axes: Ints = (),
+    coordinate_transformation_mode: Coordinates = "half_pixel",
+    cubic_coeff_a: float = -0.75,
+    exclude_outside: int = 0,
+    extrapolation_value: float = 0.0,
+    keep_aspect_ratio_policy: Literal["stretch", "not_larger", "not_smaller"] = "stretch",
+    mode: Mode = "nearest",
+    nearest_mode: Rounding = "round_prefer_floor",
+) -> Value:
+    axes = [resolve_axis(axis, x.ndim) for axis in axes or range(x.ndim)]
+    targets = _targets([x.shape[axis] for axis in axes], scales, sizes, keep_aspect_ratio_policy)
+    if any(new < 1 for new, _ in targets):
+        raise ShapeError(f"Cannot resize {x.type} to the lengths {[new for new, _ in targets]}.")
+    smooth = _Filter(cubic_coeff_a if mode == "cubic" else None, bool(antialias), bool(exclude_outside))
+    y = x if mode == "nearest" or x.dtype.kind == "f" else x.astype(FLOAT32)
+    for axis, (new, scale) in zip(axes, targets, strict=True):
+        if scale != 1:
+            sources = _sources(coordinate_transformation_mode, x.shape[axis], new, scale)
+            y = _nearest(y, axis, sources, nearest_mode) if mode == "nearest" else smooth.apply(y, axis, sources, scale)
+    return y.astype(x.dtype)
+
+
+@onnx_rule("Upsample", since=9)
+@onnx_rule("Resize", since=10)
+def resize_from_corner(x: Value, scales: Static, *, mode: Literal["nearest", "linear"] = "nearest") -> Value:
+    """The first version left the coordinates unstated. This is what ONNX Runtime does."""
+    for axis, scale in zip(range(x.ndim), scales, strict=True):
+        x = resize(
+            x,
+            scales=np.array([scale]),
+            axes=[axis],
+            mode=mode,
+            coordinate_transformation_mode="asymmetric",
+            nearest_mode="floor" if scale >= 1 else "ceil",
+        )
+    return x
+
+
+@onnx_rule("Upsample", since=7)
+def upsample_by_attribute(x: Value, *, scales: Floats, mode: Literal["nearest", "linear"] = "nearest") -> Value:
+    return resize_from_corner(x, np.array(scales), mode=mode)
