@@ -1,1 +1,36 @@
 """Strop runs and fine-tunes deployed neural-network files."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from strop.errors import StropError
+
+if TYPE_CHECKING:
+    from strop import ops
+    from strop.runtime.model import Model, load
+    from strop.runtime.tensors import TensorsInfo
+    from strop.training.optimizers import SGD, Adam, AdamW
+    from strop.training.trainer import Trainer
+
+__all__ = ["SGD", "Adam", "AdamW", "Model", "StropError", "TensorsInfo", "Trainer", "load", "ops"]
+
+# Each name is imported when first used, so that `import strop` and `strop --help` do not wait for NumPy.
+_HOMES = {
+    "strop.runtime.model": ("Model", "load"),
+    "strop.runtime.tensors": ("TensorsInfo",),
+    "strop.training.optimizers": ("SGD", "Adam", "AdamW"),
+    "strop.training.trainer": ("Trainer",),
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "ops":
+        return importlib.import_module("strop.ops")
+    for home, names in _HOMES.items():
+        if name in names:
+            return globals().setdefault(name, getattr(importlib.import_module(home), name))
+    raise AttributeError(f"module 'strop' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

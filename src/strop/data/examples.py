@@ -1,0 +1,40 @@
+"""Examples held in arrays, and the batches cut from them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from strop.graph.types import Array
+
+
+class Column(NamedTuple):
+    """One input's or target's values for all the samples, in whatever element type they were stored."""
+
+    name: str
+    array: Array
+    axis: int | None  # the one that counts samples, or None if they all share this array
+
+    def take(self, rows: Array) -> Array:
+        if self.axis is None:
+            return self.array
+        # Unlike np.take, indexing does not first copy an array that is not contiguous.
+        return self.array.swapaxes(0, self.axis)[rows].swapaxes(0, self.axis)
+
+
+@dataclass(frozen=True)
+class Examples:
+    inputs: Sequence[Column]
+    targets: Sequence[Column]
+    count: int
+
+    def batches(self, size: int, shuffle: np.random.Generator | None = None) -> Iterator[Array]:
+        """The rows of each batch. Every sample comes once, so the last batch may be short."""
+        order = np.arange(self.count) if shuffle is None else shuffle.permutation(self.count)
+        return (order[start : start + size] for start in range(0, self.count, size))
+
+    def take(self, rows: Array) -> tuple[list[Array], list[Array]]:
+        return [each.take(rows) for each in self.inputs], [each.take(rows) for each in self.targets]

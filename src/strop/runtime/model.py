@@ -1,0 +1,108 @@
+"""`load` and `Model`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import ArrayLike
+
+from strop.backends import create_backend
+from strop.compiler.backend import Backend
+from strop.errors import StropError
+from strop.formats import open_file
+from strop.formats.base import ModelFile
+from strop.graph.types import Array
+from strop.runtime.cache import building
+from strop.runtime.network import Network
+from strop.runtime.settings import require_count
+from strop.runtime.tensors import TensorsInfo, in_order
+from strop.runtime.weights import Weights
+from strop.system.cpus import usable_cpus
+
+# A precision is the error that a backend may make, so plain float32 arithmetic meets all three.
+PRECISIONS = ("auto", "float32", "bfloat16")
+
+
+def load(
+    path: str | os.PathLike[str],
+    *,
+    threads: int | None = None,
+    precision: str = "auto",
+    backends: Sequence[str] = ("cpu",),
+) -> Model:
+    """Open a model file. Nothing is compiled until the model is first called or trained.
+
+    `threads` defaults to the CPUs that this process may use. `backends` is in order of preference.
+    """
+    if precision not in PRECISIONS:
+        raise StropError(f"There is no precision called {precision!r}.", remedy=f"Choose one of {list(PRECISIONS)}.")
+    threads = usable_cpus() if threads is None else require_count("threads", threads)
+    names = [backends] if isinstance(backends, str) else backends
+    if not names:
+        raise StropError("`backends` is empty.", remedy="Leave it out to use 'cpu'.")
+    # Every backend runs every graph, so the first takes it all. The others are made only to check their names.
+    backend, *_ = (create_backend(name, threads) for name in names)
+    return Model(open_file(Path(path)), backend)
+
+
+class Model:
+    """A loaded model file. It may be called from many threads, and after `fork`."""
+
+    def __init__(self, file: ModelFile, backend: Backend) -> None:
+        self.network = Network(file, backend)
+        self.weights = Weights(file)
+
+    @property
+    def inputs(self) -> TensorsInfo:
+        return self.network.inputs
+
+    @property
+    def outputs(self) -> TensorsInfo:
+        return self.network.outputs
+
+    @property
+    def labels(self) -> list[str] | None:
+        """The classes' names, if the file has them."""
+        labels = self.network.file.labels
+        return None if labels is None else list(labels)
+
+    def __call__(self, *inputs: ArrayLike) -> Any:
+        """Run on inputs in file order. Returns an array, or a tuple of them if the model has several outputs."""
+        network = self.network
+        outputs = network.run(network.inputs.conform(inputs))
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def run(self, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
+        """Run on inputs by name. Returns the outputs by name, in file order."""
+        network = self.network
+        outputs = network.run(network.inputs.conform(in_order(inputs, network.inputs.names, "inputs")))
+        return dict(zip(network.outputs.names, outputs, strict=True))
+
+    def replace_head(self, classes: int | Iterable[str]) -> None:
+        """Give the last layer fresh weights for new classes: their labels, or how many there are."""
+        labels = None if isinstance(classes, Integral) else _as_labels(classes)
+        count = require_count("The number of classes", classes if labels is None else len(labels))
+        with building:
+            old = self.network
+            old.file.replace_head(count, labels, old.example_types)
+            self.network = Network(old.file, old.backend)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the model in its own format, atomically. It differs from the original only where it was changed."""
+        self.network.file.save(Path(path))
+
+    def __repr__(self) -> str:
+        return f"<strop.Model {self.network.file.path}: {self.inputs.names} -> {self.outputs.names}>"
+
+
+def _as_labels(classes: object) -> list[str]:
+    labels = list(classes) if isinstance(classes, Iterable) and not isinstance(classes, str) else [None]
+    if not all(isinstance(label, str) for label in labels):
+        raise StropError(f"Cannot make a head for {classes!r}.", remedy="Give a list of labels, or a count.")
+    if len(set(labels)) < len(labels):
+        raise StropError(f"The label {max(labels, key=labels.count)!r} is given more than once.")
+    return [str(label) for label in labels]

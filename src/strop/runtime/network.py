@@ -1,0 +1,127 @@
+"""A model file's graphs and programs, built for the shapes of each call and kept."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cached_property
+
+from strop.compiler.backend import Backend, Executable, Program
+from strop.compiler.recognise import recognise
+from strop.compiler.simplify import simplify
+from strop.errors import ShapeError
+from strop.formats.base import ModelFile
+from strop.graph.core import Graph, trace
+from strop.graph.types import Array, Shape, TensorType
+from strop.runtime.axes import (
+    SampleAxes,
+    batch_axis,
+    find_sample_axes,
+    leading_input,
+    may_be_time_major,
+    require_ranks,
+    require_shapes,
+)
+from strop.runtime.batch import Batch, FreeBatch, VectorizedBatch
+from strop.runtime.cache import Cache
+from strop.runtime.tensors import TensorsInfo, show_shape
+
+PROGRAMS_KEPT = 32
+GRAPHS_KEPT = 8
+# Tried in turn for free axes when no input is at hand: a short sequence or small image, a usual image, anything.
+EXAMPLE_LENGTHS = (32, 224, 256, 512, 1)
+
+
+class Network:
+    """All that is derived from a file's structure. A change to that structure gets a new `Network`."""
+
+    def __init__(self, file: ModelFile, backend: Backend) -> None:
+        self.file = file
+        self.backend = backend
+        self.inputs = TensorsInfo(file.inputs)
+        self.outputs = TensorsInfo(file.outputs)
+        self.programs: Cache[Executable] = Cache(PROGRAMS_KEPT)
+        self._graphs: Cache[Graph] = Cache(GRAPHS_KEPT)
+
+    def run(self, arrays: Sequence[Array]) -> list[Array]:
+        shapes = tuple([array.shape for array in arrays])
+        return self.programs.get(shapes, self._compile, shapes)(*arrays)
+
+    def graph(self, types: Sequence[TensorType]) -> Graph:
+        return self._graphs.get(tuple(types), lambda: recognise(simplify(self.file.graph(types))))
+
+    def sample_axes(self, shapes: Sequence[Shape]) -> SampleAxes:
+        require_ranks(self.inputs, shapes)
+        return find_sample_axes(self.inputs, shapes, self._time_major)
+
+    def batch(self, shapes: Sequence[Shape]) -> Batch:
+        """How inputs of these shapes go through the model, or an error that says why they cannot."""
+        found = self.sample_axes(shapes)
+        require_shapes(self.inputs, shapes, found)
+        call = (self.graph, self._types(shapes), found.samples, found.axes)
+        if found.declared == 1:
+            return VectorizedBatch(*call)
+        if found.declared is not None:
+            return Batch(*call)
+        free = FreeBatch(*call)
+        if _takes(free, 2) and _takes(free, 3):
+            return free
+        # Some exporters declare a free batch over a graph that has its size baked in.
+        return VectorizedBatch(*call) if _takes(free, 1) and not _takes(free, found.samples) else Batch(*call)
+
+    def example_shapes(self, samples: int = 1) -> list[Shape]:
+        """Shapes that the model accepts, with `samples` in the batch unless the file fixes another number."""
+        shapes = [each.shape for each in self.example_types]
+        found = self.sample_axes(shapes)
+        if found.declared not in (1, None):
+            return shapes
+        pairs = zip(shapes, found.axes, strict=True)
+        return [tuple(samples if at == axis else n for at, n in enumerate(shape)) for shape, axis in pairs]
+
+    @cached_property
+    def example_types(self) -> tuple[TensorType, ...]:
+        """Types that the file's own graph accepts."""
+        for length in EXAMPLE_LENGTHS:
+            types = self._types([tuple(length if n is None else n for n in info.shape) for info in self.inputs])
+            try:
+                self.graph(types)
+            except ShapeError as error:
+                failure = error
+            else:
+                return types
+        if all(None not in info.shape for info in self.inputs):
+            raise failure
+        declared = ", ".join(show_shape(info.shape) for info in self.inputs)
+        raise ShapeError(f"Cannot find lengths for the free axes of {self.file.path} ({declared}): {failure}")
+
+    @cached_property
+    def _time_major(self) -> bool:
+        """Whether the samples lie along the second axis of the leading input, as recurrent layers like them."""
+        shape = self.inputs[leading_input(self.inputs)].shape if self.inputs else ()
+        if not may_be_time_major(shape) or shape[:2] == (None, None):
+            return False
+        if any(batch_axis(info.shape[:3], shape[1]) is None for info in self.outputs if info.shape):
+            return False
+        if shape[0] is not None:
+            return True
+        # [?, 1, n] may equally be a batch with one channel. Steps in time affect each other; samples do not.
+        with suppress(ShapeError):
+            found = find_sample_axes(self.inputs, [each.shape for each in self.example_types], time_major=False)
+            return not FreeBatch(self.graph, self.example_types, found.samples, found.axes).independent
+        return False
+
+    def _types(self, shapes: Sequence[Shape]) -> tuple[TensorType, ...]:
+        return tuple(TensorType(info.dtype, shape) for info, shape in zip(self.inputs, shapes, strict=True))
+
+    def _compile(self, shapes: Sequence[Shape]) -> Executable:
+        batch = self.batch(shapes)
+        graph = trace(lambda *inputs: batch.predict(inputs, self.backend.threads), batch.types)
+        return self.backend.compile(Program(graph))
+
+
+def _takes(batch: Batch, samples: int) -> bool:
+    try:
+        batch.imported(samples)
+    except ShapeError:
+        return False
+    return True

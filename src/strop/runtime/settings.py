@@ -1,0 +1,19 @@
+"""Checks on the numbers that a user sets."""
+
+import math
+from numbers import Integral, Real
+
+from strop.errors import StropError
+
+
+def require_count(name: str, value: object, least: int = 1) -> int:
+    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < least:
+        raise StropError(f"{name} must be a whole number, {least} or more, not {value!r}.")
+    return int(value)
+
+
+def require_amount(name: str, value: object, below: float = math.inf) -> float:
+    if not isinstance(value, Real) or not 0 <= float(value) < below:
+        limit = f" and below {below}" if below < math.inf else ""
+        raise StropError(f"{name} must be a finite number, 0 or more{limit}, not {value!r}.")
+    return float(value)

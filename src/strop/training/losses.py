@@ -1,0 +1,172 @@
+"""Losses, as graph. Outputs and targets have their samples on axis 0."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from strop.errors import ShapeError, StropError
+from strop.graph import ops
+from strop.graph.core import Value
+from strop.graph.types import Array, Shape
+from strop.training.endings import ending_of
+
+
+class LabelRange(NamedTuple):
+    """The labels that a loss accepts: from 0 to `highest`."""
+
+    highest: int
+    whole: bool
+
+    def admits(self, labels: Value) -> Value:
+        inside = (labels >= 0) & (labels <= self.highest)
+        return inside & ops.equal(labels, ops.floor(labels)) if self.whole and labels.dtype.kind == "f" else inside
+
+    def __str__(self) -> str:
+        return f"{'class numbers' if self.whole else 'probabilities'} from 0 to {self.highest}"
+
+
+PROBABILITIES = LabelRange(1, whole=False)
+
+
+class Score(NamedTuple):
+    """The batch's loss and accuracy are the means of all the elements of `losses` and of `hits`."""
+
+    losses: Value
+    hits: Value | None = None
+    labels: LabelRange | None = None
+
+
+Loss = Callable[[Value, Value], Score]
+
+
+def cross_entropy(output: Value, target: Value) -> Score:
+    """The target holds class numbers, or has the output's shape and holds probabilities."""
+    ending = ending_of(output)
+    if not _per_sample(output.shape):  # a softmax over one score would always be right
+        return binary_cross_entropy(output, target)
+
+    axis = _class_axis(output, target)
+    if target.size == output.size:
+        wanted, labels = _shaped_like(output, target), PROBABILITIES
+        truth = ops.argmax(wanted, axis, keepdims=True)
+    else:
+        truth = target.reshape(*output.shape[:axis], 1, *output.shape[axis + 1 :])
+        # Comparing with every position costs no more than the softmax, and needs no scatter on the way back.
+        wanted = ops.equal(truth, ops.positions(output, axis, truth.dtype)).astype(output.dtype)
+        labels = LabelRange(output.shape[axis] - 1, whole=True)
+
+    if ending.is_sigmoid:  # each class is its own yes or no, and must stay so for the file's users
+        scores = ending.logits()
+        losses = _logistic_loss(scores, wanted)
+    else:
+        scores = ending.log_probabilities() if ending.is_softmax else ops.log_softmax(output, axis)
+        # A masked class has a score of minus infinity, and zero times that is NaN.
+        losses = -ops.sum(ops.where(wanted > 0, wanted * scores, 0), axis)
+    return Score(losses, ops.equal(ops.argmax(scores, axis, keepdims=True).astype(truth.dtype), truth), labels)
+
+
+def binary_cross_entropy(output: Value, target: Value) -> Score:
+    """The output is a logit, unless the model's own last step makes it a probability."""
+    ending = ending_of(output)
+    wanted = _shaped_like(output, target)
+    if ending.is_softmax:
+        log_yes = ending.log_probabilities()
+        logits = log_yes - ops.log(ops.clip(1 - ops.exp(log_yes), low=float(np.finfo(output.dtype).eps)))
+    else:
+        logits = ending.logits()
+    return Score(_logistic_loss(logits, wanted), ops.equal(logits > 0, wanted > 0.5), PROBABILITIES)
+
+
+def mse(output: Value, target: Value) -> Score:
+    error = output - _shaped_like(output, target)
+    return Score(error * error)
+
+
+def mae(output: Value, target: Value) -> Score:
+    return Score(abs(output - _shaped_like(output, target)))
+
+
+def huber(output: Value, target: Value) -> Score:
+    distance = abs(output - _shaped_like(output, target))
+    return Score(ops.where(distance < 1, 0.5 * distance * distance, distance - 0.5))
+
+
+LOSSES: dict[str, Loss] = {each.__name__: each for each in (cross_entropy, binary_cross_entropy, mse, mae, huber)}
+
+
+def find_loss(loss: object) -> Loss:
+    """The loss that a name or a user's function stands for."""
+    if isinstance(loss, str) and loss in LOSSES:
+        return LOSSES[loss]
+    if not callable(loss):
+        raise StropError(f"There is no loss called {loss!r}.", remedy=f"Choose one of {list(LOSSES)}, or a function.")
+
+    def users(output: Value, target: Value) -> Score:
+        losses = loss(output, target)
+        if not isinstance(losses, Value) or losses.dtype.kind != "f":
+            raise StropError("The loss function must return a float tensor made with strop.ops.")
+        if losses.shape[:1] != output.shape[:1]:
+            raise ShapeError(
+                f"The loss function gave the shape {list(losses.shape)} for {output.shape[0]} samples.",
+                remedy="Return each sample's loss along axis 0; Strop takes the mean.",
+            )
+        return Score(losses)
+
+    return users
+
+
+def default_loss(output: Value, target: Array) -> Loss:
+    """The loss that the model's ending and the look of the targets call for."""
+    ending = ending_of(output)
+    if ending.is_softmax or math.prod(target.shape[1:]) < math.prod(output.shape[1:]):
+        return cross_entropy
+    if ending.is_sigmoid:
+        return binary_cross_entropy
+    if not ((target == 0) | (target == 1)).all():
+        return mse
+    if target.ndim > 1 and target.shape[-1] > 1 and (target.sum(axis=-1) == 1).all():
+        return cross_entropy
+    return mse if target.dtype.kind == "f" else binary_cross_entropy
+
+
+def _logistic_loss(logits: Value, wanted: Value) -> Value:
+    """Neither branch takes the exponential of a positive number, and the slope is right at 0 as well."""
+    positive = logits > 0
+    return ops.where(positive, logits, 0) - logits * wanted + ops.log1p(ops.exp(ops.where(positive, -logits, logits)))
+
+
+def _class_axis(output: Value, target: Value) -> int:
+    """The axis that a final softmax runs along or that the labels lack; failing that, the customary one."""
+    shape = output.shape
+    long = [axis for axis in range(1, output.ndim) if shape[axis] > 1]
+    # Images put classes first and sequences put them last.
+    candidates = long if len(long) > 2 else long[::-1]
+    if (axis := ending_of(output).class_axis()) in long:
+        candidates = [axis]
+    if target.size == output.size:
+        return candidates[0]
+    for axis in candidates:
+        if _per_sample(target.shape) == _per_sample((*shape[:axis], *shape[axis + 1 :])):
+            return axis
+    raise _misfit(output, target, "Give a class number for each sample, or one-hot rows.")
+
+
+def _per_sample(shape: Shape) -> Shape:
+    """Axes of length 1 carry nothing, and exporters and users leave them in freely."""
+    return tuple(n for n in shape[1:] if n != 1)
+
+
+def _shaped_like(output: Value, target: Value) -> Value:
+    """Never broadcast: [n] against [n, 1] would quietly compare every sample with every other."""
+    if _per_sample(target.shape) != _per_sample(output.shape):
+        raise _misfit(output, target, "This loss needs a target for every element of the output.")
+    return target.reshape(*output.shape).astype(output.dtype)
+
+
+def _misfit(output: Value, target: Value, remedy: str) -> ShapeError:
+    given, due = list(target.shape[1:]), list(output.shape[1:])
+    return ShapeError(f"Each sample's target has the shape {given}, but its output has {due}.", remedy=remedy)
