@@ -14,6 +14,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from strop.graph.core import Constant, Graph, Node, Primitive, Value
+from strop.graph.indexing import ScatterAdd
 from strop.graph.movement import Assemble, Broadcast, Region, Reshape, Slice
 from strop.graph.scan import Scan, flat
 from strop.graph.types import Array, compact
@@ -149,6 +150,8 @@ def _settings(primitive: Primitive, axis: int | None) -> object:
             return across(region)
         case Assemble(_, regions, fill):
             return [across(region) for region in regions], fill
+        case ScatterAdd(along):
+            return along
     return primitive
 
 
@@ -202,4 +205,5 @@ def _contents(value: Value) -> Array:
 
 
 def _equal(a: Array, b: Array) -> bool:
-    return np.array_equal(*np.broadcast_arrays(compact(a), compact(b)), equal_nan=a.dtype.kind == "f")
+    a, b = np.broadcast_arrays(compact(a), compact(b))
+    return np.array_equal(a, b, equal_nan=a.dtype.kind == "f")

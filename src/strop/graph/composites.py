@@ -16,7 +16,7 @@ import numpy as np
 
 from strop.graph import reduction
 from strop.graph.batching import vectorize
-from strop.graph.core import Gradients, Graph, Primitive, Pullback, Value, Values, trace
+from strop.graph.core import Gradients, Graph, Primitive, Pullback, Value, Values, origin, trace
 from strop.graph.elementwise import Pointwise, erf, exp, log, maximum, minimum, sigmoid, sqrt, tanh, where
 from strop.graph.gradient import linearize
 from strop.graph.reduction import Axes, mean, resolve_axes
@@ -45,7 +45,8 @@ class Composite(Primitive):
 
 @lru_cache(maxsize=1024)
 def _definition(composite: Composite, types: tuple[TensorType, ...]) -> Graph:
-    return trace(composite.decompose, types)
+    with origin(""):  # every use shares this graph, so it must not keep the name of the first
+        return trace(composite.decompose, types)
 
 
 class Activation(Pointwise, Composite):

@@ -12,7 +12,7 @@ from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
-from strop.errors import StropError, UnsupportedError
+from strop.errors import ShapeError, StropError, UnsupportedError
 from strop.graph.operators import Operators
 from strop.graph.types import Array, DType, Shape, TensorType, compact, type_of
 
@@ -151,7 +151,10 @@ class Primitive:
         types = inferred if self.multiple else [inferred]
         arrays = [array for each in inputs if (array := each.known) is not None]
         if inputs and len(arrays) == len(inputs) and (self.is_view or sum(t.size for t in types) <= FOLD_LIMIT):
-            return tuple(Constant(each)() for each in self.compute(*arrays))
+            try:
+                return tuple(Constant(each)() for each in self.compute(*arrays))
+            except IndexError as error:
+                raise ShapeError(f"{self.title} of constants: {error}") from error
         return Node(self, inputs, types).outputs
 
     def __call__(self, *inputs: Value) -> Value:
@@ -286,7 +289,11 @@ class Graph:
         return self.replay(inputs)
 
     def rewrite(self, rule: Rule) -> Graph:
-        return Graph(self.inputs, self.replay(self.inputs, rule))
+        if not any(value.node.inputs for value in self.inputs):
+            return Graph(self.inputs, self.replay(self.inputs, rule))
+        # Rules look at where their operands come from, and must not see what lies behind a cut.
+        blind = trace(lambda *inputs: self.replay(inputs, rule), [value.type for value in self.inputs])
+        return Graph(self.inputs, blind(*self.inputs))
 
     def evaluate(self, *arrays: Array) -> list[Array]:
         """Run the graph in NumPy."""

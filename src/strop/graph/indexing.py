@@ -82,6 +82,9 @@ class ScatterAdd(Primitive):
     def batch(self, size: int, batched: Sequence[bool], *inputs: Value) -> Value:
         return ScatterAdd(self.axis + 1, (size, *self.shape))(*with_batch(size, batched, inputs))
 
+    def carry_axis(self, operand: int, axis: int, types: Sequence[TensorType]) -> int | None:
+        return axis if axis != self.axis and self.shape[axis] == types[0].shape[axis] else None
+
 
 def take_along_axis(x: Value, indices: Value, axis: int) -> Value:
     return Gather(resolve_axis(axis, x.ndim))(x, indices)

@@ -271,6 +271,8 @@ def pad(x: Value, widths: Sequence[tuple[int, int]], fill: float = 0) -> Value:
     """Add (before, after) cells to each axis. A negative width removes cells."""
     if len(widths) != x.ndim:
         raise ShapeError(f"Cannot pad {x.type} with widths for {len(widths)} axes.")
+    if any(n + min(low, 0) + min(high, 0) < 0 for n, (low, high) in zip(x.shape, widths, strict=True)):
+        raise ShapeError(f"The widths {list(widths)} remove more cells than {x.type} has.")
     x = crop(x, [range(max(-low, 0), n + min(high, 0)) for n, (low, high) in zip(x.shape, widths, strict=True)])
     region = tuple(range(max(low, 0), max(low, 0) + n) for n, (low, _) in zip(x.shape, widths, strict=True))
     shape = tuple(int(inner.stop + max(high, 0)) for inner, (_, high) in zip(region, widths, strict=True))
