@@ -103,6 +103,8 @@ def sinusoid():
         (lambda x: x + stored("mask", contents=np.triu(np.full((T, C), -np.inf), 1)), []),
         (lambda x: x + stored("mask", contents=[0, 0, -1e4, -1e4]), []),
         (lambda x: x * stored("mask", contents=np.tri(T, C)), []),
+        (lambda x: x * stored("rotation", T, C), []),
+        (lambda x: x * ops.cos(stored("frequencies", C) * np.arange(T)[:, None]), []),
         (lambda x: x @ stored("w", contents=np.eye(C)), ["dense w /"]),
         (lambda x: x @ (stored("w", C, C) * stored("mask", contents=np.tri(C))), ["dense w /"]),
         (lambda x: x @ (stored("a", C, 2) @ stored("b", 2, C) * stored("alpha", 1)), ["dense a b /"]),

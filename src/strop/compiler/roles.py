@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from strop.compiler.patterns import operands_of
+from strop.compiler.patterns import operands_of, unbroadcast
 from strop.compiler.recognise import recognise
 from strop.compiler.simplify import simplify
 from strop.graph.composites import Clip, Normalize
@@ -22,7 +22,7 @@ from strop.graph.indexing import Gather
 from strop.graph.matmul import MatMul
 from strop.graph.movement import Assemble
 from strop.graph.scan import Scan
-from strop.graph.types import Array
+from strop.graph.types import Array, Shape
 from strop.graph.window import Conv, ConvTranspose
 
 _KINDS = {MatMul: "dense", Conv: "convolution", ConvTranspose: "convolution", Gather: "embedding", Scan: "recurrent"}
@@ -176,8 +176,10 @@ class _Survey:
         found = [each for each in found if each.value.size > 1 or (owner and awaited and owner.width == 1)]
         if not found:
             return owner
-        per_channel = all(each.value.size in each.value.shape for each in found)
-        if owner and awaited and (per_channel or owner.kind in ("normalisation", "scale")):
+        per_channel = all(_is_vector(each.value.shape) for each in found)
+        # Both directions of a recurrent layer take their bias from one matrix.
+        is_row = all(_is_vector(unbroadcast(value).shape) for value in node.inputs if value is not x)
+        if owner and awaited and (per_channel or owner.kind == "normalisation" or (is_row and owner.kind == "dense")):
             owner.biases += found
         elif not self._is_inner(x) and not (owner and owner.kind == "embedding"):
             return None
@@ -204,7 +206,9 @@ class _Survey:
             return owner
         if node.outputs[0] in self.normalising:
             return self._draft(node, "normalisation", width, found)
-        return self._draft(node, "scale", width, found) if self._is_inner(x) else None
+        # A table of factors is a window function or a rotary encoding.
+        is_layer_scale = self._is_inner(x) and all(_is_vector(each.value.shape) for each in found)
+        return self._draft(node, "scale", width, found) if is_layer_scale else None
 
     def _is_leak(self, node: Node, x: Value) -> bool:
         """Whether this product is the negative side of a PReLU."""
@@ -241,12 +245,16 @@ def _is_root(node: Node) -> bool:
 
 
 def _sources(operand: Value, added: bool) -> Iterator[Variable]:
-    """The variables behind `operand`, but for statistics: what divides, or is subtracted from what is `added`."""
+    """The variables that `operand` is computed from.
+
+    Left out are variances and divisors, the frequencies of a position encoding, and a mean taken from what is `added`.
+    """
+    closed = ("sin", "cos", "negative") if added else ("sin", "cos")
     pending, seen = [operand], set()
     while pending:
         value = pending.pop()
         node, title = value.node, value.node.primitive.title
-        if value in seen or value.dtype.kind != "f" or _is_root(node) or (added and title == "negative"):
+        if value in seen or value.dtype.kind != "f" or _is_root(node) or title in closed:
             continue
         seen.add(value)
         if isinstance(node.primitive, Variable):
@@ -260,6 +268,10 @@ def _sources(operand: Value, added: bool) -> Iterator[Variable]:
         pending += reversed(inputs)
 
 
+def _is_vector(shape: Shape) -> bool:
+    return sum(length > 1 for length in shape) <= 1
+
+
 def _without_masks(variables: list[Variable]) -> list[Variable]:
     return [each for each in variables if each.value.size and not _is_mask(each.evaluate())]
 
@@ -268,7 +280,7 @@ def _is_mask(array: Array) -> bool:
     low, high = array.min(), array.max()
     if not (low > MASK_LEVEL and np.isfinite(high)):
         return True
-    return array.size not in array.shape and (low, high) == (0, 1) and bool(np.isin(array, (0, 1)).all())
+    return not _is_vector(array.shape) and (low, high) == (0, 1) and bool(np.isin(array, (0, 1)).all())
 
 
 def _is_sinusoid(table: Array) -> bool:
