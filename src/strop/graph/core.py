@@ -14,7 +14,7 @@ import numpy as np
 
 from strop.errors import ShapeError, StropError, UnsupportedError
 from strop.graph.operators import Operators
-from strop.graph.types import Array, DType, Shape, TensorType, compact, type_of
+from strop.graph.types import Array, DType, Shape, TensorType, aligned_empty, compact, type_of
 
 Values: TypeAlias = tuple["Value", ...]
 Gradients: TypeAlias = Sequence["Value | None"]
@@ -92,6 +92,12 @@ class Node:
 
     def __str__(self) -> str:
         return self.origin or self.primitive.title
+
+    def evaluate(self, *arrays: Array) -> list[Array]:
+        try:
+            return self.primitive.compute(*arrays)
+        except IndexError as error:
+            raise StropError(f"{self}: {error}") from error
 
 
 class Primitive:
@@ -200,7 +206,7 @@ class Variable(Primitive):
 
     @property
     def array(self) -> Array:
-        self._placed = True
+        self.arrange(range(self._array.ndim))
         return self._array
 
     def infer(self) -> TensorType:
@@ -212,7 +218,10 @@ class Variable(Primitive):
     def arrange(self, order: Sequence[int]) -> None:
         """Store the axes in `order`, outermost first. It is too late once anyone has asked for `array`."""
         if not self._placed:
-            self._array = np.require(self._array.transpose(order), requirements="C").transpose(np.argsort(order))
+            arranged = self._array.transpose(order)
+            memory = aligned_empty(arranged.nbytes).view(arranged.dtype).reshape(arranged.shape)
+            memory[...] = arranged
+            self._array = memory.transpose(np.argsort(order))
             self._placed = True
 
     def read(self) -> Array:
@@ -300,10 +309,7 @@ class Graph:
         held = dict(zip(self.inputs, arrays, strict=True))
         kept = set(self.outputs)
         for node in self.nodes:
-            try:
-                results = node.primitive.compute(*(held[value] for value in node.inputs))
-            except IndexError as error:
-                raise StropError(f"{node}: {error}") from error
+            results = node.evaluate(*(held[value] for value in node.inputs))
             for value, result in zip(node.outputs, results, strict=True):
                 held.setdefault(value, result)
             for value in set(node.inputs) - kept:

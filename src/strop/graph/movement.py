@@ -273,7 +273,12 @@ def pad(x: Value, widths: Sequence[tuple[int, int]], fill: float = 0) -> Value:
         raise ShapeError(f"Cannot pad {x.type} with widths for {len(widths)} axes.")
     if any(n + min(low, 0) + min(high, 0) < 0 for n, (low, high) in zip(x.shape, widths, strict=True)):
         raise ShapeError(f"The widths {list(widths)} remove more cells than {x.type} has.")
-    x = crop(x, [range(max(-low, 0), n + min(high, 0)) for n, (low, high) in zip(x.shape, widths, strict=True)])
-    region = tuple(range(max(low, 0), max(low, 0) + n) for n, (low, _) in zip(x.shape, widths, strict=True))
-    shape = tuple(int(inner.stop + max(high, 0)) for inner, (_, high) in zip(region, widths, strict=True))
+    axes = [(n, int(low), int(n + low + high)) for n, (low, high) in zip(x.shape, widths, strict=True)]
+    shape = tuple(length for _, _, length in axes)
+    if min(shape, default=0) < 0:
+        raise ShapeError(f"The widths {list(widths)} remove more cells than {x.type} has.")
+    region = tuple(range(max(low, 0), min(low + n, length)) for n, low, length in axes)
+    if not all(region):
+        return full(shape, fill, x.dtype)
+    x = crop(x, [range(kept.start - low, kept.stop - low) for kept, (_, low, _) in zip(region, axes, strict=True)])
     return x if shape == x.shape else Assemble(shape, (region,), fill)(x)

@@ -13,6 +13,8 @@ Array: TypeAlias = NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
 Shape: TypeAlias = tuple[int, ...]
 
+CACHE_LINE = 64
+
 BOOL: DType = np.dtype(np.bool_)
 INT32: DType = np.dtype(np.int32)
 INT64: DType = np.dtype(np.int64)
@@ -57,3 +59,9 @@ def replace_axis(shape: Shape, axis: int, size: int) -> Shape:
 def compact(array: Array) -> Array:
     """A view with each broadcast axis shrunk back to length 1."""
     return array[(*(slice(0, 1) if stride == 0 else slice(None) for stride in array.strides), ...)]
+
+
+def aligned_empty(size: int) -> Array:
+    """Bytes that start on a cache line. A vector that straddles two lines costs two loads."""
+    memory = np.empty(size + CACHE_LINE, np.uint8)
+    return memory[-memory.ctypes.data % CACHE_LINE :][:size]

@@ -41,3 +41,13 @@ def _sync_folder(folder: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def private_folder(path: Path) -> Path | None:
+    """The folder, made if need be; None if that fails, or if anyone else could put files into it."""
+    try:
+        path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        status = path.stat()
+    except OSError:
+        return None
+    return path if status.st_uid == os.geteuid() and not status.st_mode & 0o022 else None

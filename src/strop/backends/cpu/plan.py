@@ -1,0 +1,110 @@
+"""From a program to scheduled kernels in planned memory: everything short of machine code."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from strop.backends.cpu import scalar
+from strop.backends.cpu.products import PANEL_BYTES, Tiling, best_tiling, copy_nest, dense_strides, product_schedule
+from strop.backends.cpu.schedule import SHARED_CYCLES, Schedule, ceil_div, cycles, streaming
+from strop.backends.cpu.targets import Target
+from strop.compiler.backend import Program
+from strop.compiler.fuse import fuse
+from strop.compiler.lower import lower
+from strop.compiler.memory import MemoryPlan
+from strop.compiler.simplify import simplify
+from strop.compiler.steps import Access, Block, Buffer, Kernel, Loop, Stored
+from strop.graph.core import Node, Variable, trace
+from strop.graph.elementwise import Elementwise
+
+
+@dataclass(eq=False)
+class Panels(Buffer):
+    """A packed copy of an operand. Programs that pack a weight the same way have the same `identity`."""
+
+    identity: Hashable | None
+
+
+def _supports(node: Node) -> bool:
+    if isinstance(node.primitive, Elementwise) and not scalar.has_code(node.primitive.name):
+        return False
+    return all(value.dtype in scalar.ELEMENT_TYPES for value in (*node.inputs, *node.outputs))
+
+
+class Plan:
+    def __init__(self, program: Program, target: Target, threads: int) -> None:
+        self.target = target
+        graph = trace(program.graph, [value.type for value in program.graph.inputs])
+        graph = lower(simplify(graph))
+        self.setup, self.main = fuse(Program(graph, program.updated), threads, _supports)
+        self.schedules: dict[Kernel, Schedule] = {}
+        self._schedule(self.setup)
+        self._schedule(self.main)
+        # What the setup leaves for the program must outlast the arena, which other programs use in between.
+        read = {buffer for step in self.main.steps for buffer, _ in step.touches()}
+        self.lasting = self.setup.buffers & read
+        self.setup.buffers -= read
+        self.memory = {block: MemoryPlan(block) for block in (self.setup, self.main)}
+        self.arena_bytes = max(plan.size for plan in self.memory.values())
+
+    def _schedule(self, block: Block) -> None:
+        # Packing may add kernels to any enclosing block; they land here just ahead of the step that is being visited.
+        steps, block.steps = block.steps, []
+        for step in steps:
+            if isinstance(step, Loop):
+                self._schedule(step.body)
+            elif isinstance(step, Kernel):
+                self._schedule_kernel(step, block)
+            block.steps.append(step)
+
+    def _schedule_kernel(self, kernel: Kernel, block: Block) -> None:
+        threads = block.threads if cycles(kernel.nest, self.target) >= SHARED_CYCLES else 1
+        tiling = best_tiling(kernel.nest, self.target, True)
+        if tiling and kernel.operands[tiling.panel][0].block is block:
+            tiling = best_tiling(kernel.nest, self.target, False)
+        if tiling is None:
+            self.schedules[kernel] = streaming(kernel.nest, self.target, threads)
+            return
+        paneled = self._worth_packing_early(kernel, tiling, block)
+        if paneled:
+            self._pack_early(kernel, tiling)
+        self.schedules[kernel] = product_schedule(kernel.nest, tiling, threads, paneled)
+
+    def _worth_packing_early(self, kernel: Kernel, tiling: Tiling, block: Block) -> bool:
+        """Packing inside the kernel costs no memory, and little time if each panel serves many tiles."""
+        nest, source = kernel.nest, kernel.operands[tiling.panel][0]
+        if source.block is block or (tiling.is_contiguous(nest) and not tiling.is_spread(nest)):
+            return False
+        return source.nbytes <= PANEL_BYTES or tiling.reuse(nest) < 32
+
+    def _pack_early(self, kernel: Kernel, tiling: Tiling) -> None:
+        """Copy the operand into panels once, in the block where it last changes, and read those instead."""
+        nest, vector, width = kernel.nest, tiling.vector, tiling.tile[tiling.vector]
+        (source, offset), access = kernel.operands[tiling.panel], nest.accesses[tiling.panel]
+        stack = [loop for loop in nest.loops(reduced=False) if access.strides[loop] and loop != vector]
+        depth = nest.loops(reduced=True)
+        loops = [*stack, vector, *depth]
+        sizes = [ceil_div(nest.sizes[loop], width) if loop == vector else nest.sizes[loop] for loop in loops] + [width]
+        reads = [access.strides[loop] * (width if loop == vector else 1) for loop in loops] + [access.strides[vector]]
+        writes, at = dense_strides(sizes), len(stack)
+        weight = source.source if isinstance(source, Stored) and isinstance(source.source, Variable) else None
+        identity = weight and (weight, offset, nest.sizes[vector], *sizes, *reads)
+        panels = Panels(source.dtype, math.prod(sizes), source.block, identity)
+        source.block.buffers.add(panels)
+        whole, rest = divmod(nest.sizes[vector], width)
+        for first, count, columns in ((0, whole, width), (whole, 1, rest)):
+            if count and columns:
+                copy = copy_nest(
+                    Access(access.dtype, tuple(reads)), [*sizes[:at], count, *sizes[at + 1 : -1], columns], writes
+                )
+                operands = [(source, offset + first * reads[at]), (panels, first * writes[at])]
+                packing = Kernel(f"packing for {kernel.origin}", copy, operands)
+                self._schedule_kernel(packing, source.block)
+                source.block.steps.append(packing)
+        strides = dict(zip(loops, writes, strict=False)) | {vector: writes[at] // width}
+        accesses = list(nest.accesses)
+        accesses[tiling.panel] = access._replace(strides=tuple(strides.get(x, 0) for x in range(len(nest.sizes))))
+        kernel.nest = nest._replace(accesses=tuple(accesses))
+        kernel.operands[tiling.panel] = (panels, 0)

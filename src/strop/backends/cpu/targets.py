@@ -1,0 +1,56 @@
+"""The processors that the one generator serves. They are told apart by features, never by name."""
+
+from __future__ import annotations
+
+import os
+from functools import cache
+from typing import NamedTuple
+
+import llvmlite.binding as llvm
+
+from strop.errors import StropError
+
+
+class Target(NamedTuple):
+    name: str
+    triple: str
+    features: str  # what LLVM may use; the processor must have them all
+    vector_bytes: int
+    registers: int
+    masks: bool  # whether part of a vector can be loaded or stored in one instruction
+    spare: int  # registers that a tile must leave for broadcasts and products
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+
+_X86, _ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
+
+# Best first.
+TARGETS = (
+    Target("avx512", _X86, "avx512f avx512vl avx512bw avx512dq avx2 fma f16c bmi2", 64, 32, masks=True, spare=1),
+    Target("avx2", _X86, "avx2 fma f16c", 32, 16, masks=True, spare=1),
+    Target("sse", _X86, "sse4.1 sse4.2", 16, 16, masks=False, spare=2),
+    Target("neon", _ARM, "neon", 16, 32, masks=False, spare=4),
+)
+
+
+@cache
+def usable_targets() -> tuple[Target, ...]:
+    machine = llvm.get_process_triple().split("-")[0]
+    present = {name for name, has in llvm.get_host_cpu_features().items() if has} | {"neon"}  # every aarch64 has it
+    return tuple(t for t in TARGETS if t.triple.startswith(machine) and present.issuperset(t.features.split()))
+
+
+def choose_target() -> Target:
+    """The best that this processor runs, or the one that STROP_TARGET names."""
+    wanted = os.environ.get("STROP_TARGET", "").lower()
+    for target in usable_targets():
+        if wanted in ("", target.name):
+            return target
+    choices = ", ".join(target.name for target in usable_targets()) or "none of Strop's targets"
+    raise StropError(
+        f"This processor cannot run {wanted or 'generated'} code; it runs {choices}.",
+        remedy="Unset STROP_TARGET." if wanted else "Pass backends=['reference'].",
+    )

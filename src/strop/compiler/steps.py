@@ -1,0 +1,198 @@
+"""What a fused program is made of: buffers, and steps that read and write them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from strop.compiler.layout import Layout
+from strop.graph.core import Node, Variable
+from strop.graph.types import Array, DType
+
+
+@dataclass(eq=False)
+class Buffer:
+    """Flat memory. Unless it is one of the kinds below, it is planned into the arena."""
+
+    dtype: DType
+    size: int
+    block: Block  # its contents change no more often than this block runs
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+
+@dataclass(eq=False)
+class Stored(Buffer):
+    """A constant or a variable."""
+
+    source: Array | Variable
+
+
+@dataclass(eq=False)
+class Argument(Buffer):
+    """An input or a result: the caller's array number `position`."""
+
+    position: int
+
+
+@dataclass(eq=False)
+class Cursor(Buffer):
+    """A window on `parent` that moves with a loop's step, or with the thread that takes the step."""
+
+    parent: Buffer
+    per_step: int = 0
+    per_thread: int = 0
+
+
+class View(NamedTuple):
+    buffer: Buffer
+    layout: Layout
+
+
+class Access(NamedTuple):
+    """How a nest walks one operand: a stride for each loop."""
+
+    dtype: DType
+    strides: tuple[int, ...]
+
+
+class Term(NamedTuple):
+    """One operation of a nest. `arguments` number earlier terms.
+
+    op            arguments         detail
+    constant                        the number, as its bytes
+    load                            the operand's number
+    gather        index             operand, and the length and stride of the indexed axis
+    reduce        term              how to combine
+    store, add_to term              operand
+    scatter       term, index       as for gather; adds
+    cast          term
+    any other     its operands      (the name of an elementwise function)
+    """
+
+    op: str
+    dtype: DType
+    arguments: tuple[int, ...] = ()
+    detail: Any = None
+
+    @property
+    def operand(self) -> int | None:
+        if self.op in ("gather", "scatter"):
+            return int(self.detail[0])
+        return self.detail if self.op in ("load", "store", "add_to") else None
+
+    @property
+    def writes(self) -> bool:
+        return self.op in ("store", "add_to", "scatter")
+
+
+class Nest(NamedTuple):
+    """Loops over `sizes` and what happens at each point: all that a kernel depends on, and so its key in a cache."""
+
+    sizes: tuple[int, ...]
+    reduced: tuple[bool, ...]
+    accesses: tuple[Access, ...]
+    terms: tuple[Term, ...]
+
+    @property
+    def points(self) -> int:
+        return math.prod(self.sizes)
+
+    def loops(self, *, reduced: bool) -> list[int]:
+        return [loop for loop, flag in enumerate(self.reduced) if flag == reduced]
+
+    def needs(self, roots: list[int]) -> list[int]:
+        """`roots` and the terms that they read, in order, looking no further back than a reduction."""
+        needed = set(roots)
+        for at in reversed(range(len(self.terms))):
+            if at in needed and self.terms[at].op != "reduce":
+                needed.update(self.terms[at].arguments)
+        return sorted(needed)
+
+    def stages(self) -> tuple[list[int], list[int], list[int]]:
+        """The reductions; the writes made at every point; and those made once the reductions are complete."""
+        reductions = [at for at, term in enumerate(self.terms) if term.op == "reduce"]
+        writes = [at for at, term in enumerate(self.terms) if term.writes]
+        late = [at for at in writes if not reductions or not set(reductions).isdisjoint(self.needs([at]))]
+        return reductions, [at for at in writes if at not in late], late
+
+
+@dataclass(eq=False)
+class Step:
+    origin: str
+    position: float = field(default=0, kw_only=True)  # steps run in this order
+
+    def touches(self) -> Iterator[tuple[Buffer, bool]]:
+        """Each buffer that the step uses, and whether it writes to it."""
+        raise NotImplementedError
+
+
+@dataclass(eq=False)
+class Kernel(Step):
+    nest: Nest
+    operands: list[tuple[Buffer, int]]  # and the offset of the first point's element
+
+    def touches(self) -> Iterator[tuple[Buffer, bool]]:
+        return ((self.operands[term.operand][0], term.writes) for term in self.nest.terms if term.operand is not None)
+
+
+@dataclass(eq=False)
+class Fill(Step):
+    buffer: Buffer
+    value: float
+    runs: Array  # rows of (start, length)
+
+    def touches(self) -> Iterator[tuple[Buffer, bool]]:
+        yield self.buffer, True
+
+
+@dataclass(eq=False)
+class HostCall(Step):
+    """A node with no kernel: its NumPy meaning runs on row-major buffers."""
+
+    node: Node
+    inputs: list[View]
+    outputs: list[View]
+
+    def touches(self) -> Iterator[tuple[Buffer, bool]]:
+        yield from ((view.buffer, False) for view in self.inputs)
+        yield from ((view.buffer, True) for view in self.outputs)
+
+
+@dataclass(eq=False)
+class Loop(Step):
+    body: Block
+    length: int
+    reverse: bool
+    threads: int  # more than one if each takes whole steps, with a body's memory of its own
+    cursors: list[Cursor] = field(default_factory=list)
+
+    def touches(self) -> Iterator[tuple[Buffer, bool]]:
+        for step in self.body.steps:
+            for buffer, writes in step.touches():
+                outer = buffer.parent if isinstance(buffer, Cursor) and buffer in self.cursors else buffer
+                if outer not in self.body.buffers:
+                    yield outer, writes
+
+
+@dataclass(eq=False)
+class Block:
+    """Steps that run together. The outermost block runs only when weights change, and holds the program's own."""
+
+    parent: Block | None
+    threads: int  # how many can share each kernel
+    steps: list[Step] = field(default_factory=list)
+    buffers: set[Buffer] = field(default_factory=set)  # those that it must find room for
+
+    @property
+    def depth(self) -> int:
+        return 0 if self.parent is None else self.parent.depth + 1
+
+    def allocate(self, dtype: DType, size: int) -> Buffer:
+        buffer = Buffer(dtype, size, self)
+        self.buffers.add(buffer)
+        return buffer

@@ -1,0 +1,44 @@
+"""How many processors this process may use, and the size of their caches."""
+
+import math
+import os
+from functools import cache
+from pathlib import Path
+
+_CGROUPS = Path("/sys/fs/cgroup")
+
+
+def usable_cpus() -> int:
+    """The affinity mask, cut down to the container's quota."""
+    return max(1, math.floor(min(len(os.sched_getaffinity(0)), cpu_quota(_CGROUPS, _read(Path("/proc/self/cgroup"))))))
+
+
+def cpu_quota(root: Path, membership: str) -> float:
+    """The tightest quota, in processors, on the groups that `membership` lists and on their ancestors."""
+    quota = math.inf
+    for line in membership.splitlines():
+        _, controllers, group = line.split(":", 2)
+        if not controllers or "cpu" in controllers.split(","):
+            for each in (Path(group), *Path(group).parents):
+                folder = root / controllers / each.relative_to("/")
+                words = " ".join(_read(folder / name) for name in ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"))
+                allowed, period, *_ = [*words.split(), "max", ""]
+                if allowed.isdigit():
+                    quota = min(quota, int(allowed) / int(period))
+    return quota
+
+
+@cache
+def level2_cache() -> int:
+    """The bytes of one core's second-level cache. Boards often do not say; theirs is small."""
+    for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
+        if _read(folder / "level") == "2" and (size := _read(folder / "size")).endswith("K"):
+            return int(size[:-1]) << 10
+    return 512 << 10
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""
