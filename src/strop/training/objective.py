@@ -10,7 +10,7 @@ from typing import TypeAlias
 from strop.errors import ShapeError, StropError
 from strop.graph import ops
 from strop.graph.core import Value
-from strop.graph.types import Array
+from strop.graph.types import FLOAT32, Array
 from strop.runtime.settings import require_amount
 from strop.training.losses import Loss, Score, default_loss, find_loss
 
@@ -59,21 +59,22 @@ class Objective:
         return scores
 
     def shares(self, outputs: Sequence[Value], targets: Sequence[Value], samples: int) -> list[Value]:
-        """What these samples add to the loss of a batch of `samples`, then to its accuracy if it has one.
+        """What these samples add to the loss of a batch of `samples`, then how many it gets right, if it classifies.
 
         A label out of range makes the loss NaN, so that a step need not look through its labels beforehand.
         """
 
-        def share(x: Value) -> Value:
-            return ops.sum(x.astype("float32")) * (x.shape[0] / (x.size * samples))
+        def total(x: Value, scale: float = 1) -> Value:
+            """The sum of each sample's mean."""
+            return ops.sum(x.astype(FLOAT32)) * (scale * x.shape[0] / x.size)
 
         scores = self.scores(outputs, targets)
-        losses = [term.weight * share(score.losses) for term, score in zip(self.terms, scores, strict=True)]
+        losses = [total(score.losses, term.weight / samples) for term, score in zip(self.terms, scores, strict=True)]
         for score, target in zip(scores, targets, strict=True):
             if score.labels is not None:
                 losses.append(ops.sum(ops.where(score.labels.admits(target), 0.0, math.nan)))
-        accuracies = [share(score.hits) for score in scores if score.hits is not None]
-        return [sum(losses[1:], losses[0]), *accuracies[:1]]
+        hits = [total(score.hits) for score in scores if score.hits is not None]
+        return [sum(losses[1:], losses[0]), *hits[:1]]
 
 
 def _term(output: int, setting: OneLoss | tuple[OneLoss, float]) -> Term:

@@ -38,7 +38,7 @@ class OptimizerState:
 
 
 class Problem:
-    """A batch with its targets and their objective. Its programs return one vector: the loss, then any accuracy."""
+    """A batch, its targets and the objective. Its programs give a vector: the mean loss, then any count of hits."""
 
     def __init__(
         self, batch: Batch, objective: Objective, targets: Sequence[Array], threads: int, samples: int | None = None
@@ -71,7 +71,7 @@ class Problem:
         """Its last input is the optimizer's coefficients. One that is not finite changes nothing and gives NaN."""
         optimizer = state.optimizer
         coefficients = Input(TensorType(FLOAT32, (len(optimizer.coefficients(0, 1)),)))()
-        (loss, *accuracy), gradients = self._totals(weights)
+        (loss, *hits), gradients = self._totals(weights)
         updates: dict[Variable, Value] = {}
         with origin("optimizer"):
             finite = abs(sum((ops.sum(g * g).astype(FLOAT32) for g in gradients), loss)) < math.inf
@@ -81,7 +81,7 @@ class Problem:
                 new = optimizer.update(weight.value, gradient, [each.value for each in moments], scalars)
                 for variable, value in zip([weight, *moments], new, strict=True):
                     updates[variable] = ops.where(finite, value, variable.value)
-        metrics = ops.stack([ops.where(finite, loss, math.nan), *accuracy])
+        metrics = ops.stack([ops.where(finite, loss, math.nan), *hits])
         graph = Graph([*self._inputs, *self._targets, coefficients], [metrics, *updates.values()])
         return Program(graph, tuple(updates))
 
@@ -90,8 +90,8 @@ class Problem:
 
         def piece(outputs: Values, targets: Sequence[Value]) -> Results[Value]:
             with origin("loss"):
-                loss, *accuracy = self.objective.shares(outputs, targets, self.batch.samples)
-            metrics, gradients = value_and_gradients(loss, [weight.value for weight in weights], *accuracy)
+                loss, *hits = self.objective.shares(outputs, targets, self.batch.samples)
+            metrics, gradients = value_and_gradients(loss, [weight.value for weight in weights], *hits)
             return Results(summed=[*metrics, *gradients])
 
         targets = [ops.moveaxis(y, axis, 0) for y, axis in zip(self._targets, self.target_axes, strict=True)]

@@ -147,14 +147,15 @@ class Trainer:
             metrics = self._run(*examples.take(rows), None if rates is None else next(rates))
             if not math.isfinite(metrics[0]):
                 self._refuse(examples, rows, training=rates is not None)
-            totals = [total + value * len(rows) for total, value in zip(totals, metrics, strict=False)]
+            metrics[0] *= len(rows)
+            totals = [total + value for total, value in zip(totals, metrics, strict=False)]
             done += len(rows)
             if progress:
                 progress(Progress(epoch, done, examples.count, means()))
         return means()
 
     def _run(self, inputs: Sequence[Any], targets: Sequence[Any], rate: float | None) -> list[float]:
-        """One batch's metrics, from one call. With a `rate`, that call is a training step."""
+        """One batch's mean loss and any count of hits, from one call. With a `rate`, that call is a training step."""
         arrays = self._network.inputs.conform(inputs)
         arrays += map(as_target, targets, self._objective.names)
         key = (rate is None, *[(array.shape, array.dtype) for array in arrays])
