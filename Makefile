@@ -1,0 +1,41 @@
+# Each target sets up its own virtual environment the first time, and again when pyproject.toml changes.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+# The peers weigh gigabytes, so they are kept apart.
+BENCH_VENV ?= .venv-bench
+
+.PHONY: demo test lint bench clean
+
+demo: $(VENV)/.has-strop
+	$(BIN)/strop demo
+
+test: $(VENV)/.has-dev
+	$(BIN)/python -m pytest -n auto $(ARGS)
+
+lint: $(VENV)/.has-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(BENCH_VENV)/.has-bench
+	$(BENCH_VENV)/bin/python -m benchmarks $(ARGS)
+
+clean:
+	rm -rf .venv .venv-bench build dist
+
+define install
+	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --disable-pip-version-check --editable '$(1)'
+	touch $@
+endef
+
+$(VENV)/.has-strop: pyproject.toml
+	$(call install,.)
+
+$(VENV)/.has-dev: pyproject.toml
+	$(call install,.[dev])
+
+$(BENCH_VENV)/.has-bench: pyproject.toml
+	$(call install,.[bench])

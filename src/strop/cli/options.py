@@ -1,0 +1,47 @@
+"""Arguments and options that several commands share."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+# Files are left for the library to open, which words their errors once for every caller.
+FILE = click.Path(path_type=Path, readable=False)
+COUNT = click.IntRange(min=1)
+
+
+def _train_setting(_context: click.Context, _option: click.Parameter, values: tuple[str, ...]) -> str | list[str]:
+    return values[0] if len(values) == 1 else list(values)
+
+
+model = click.argument("model_path", metavar="MODEL", type=FILE)
+data = click.argument("data", type=FILE)
+as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object instead of text.")
+batch_size = click.option("--batch-size", type=COUNT, default=32, show_default=True, help="Samples in each step.")
+threads = click.option("--threads", type=COUNT, help="Threads to use.  [default: every usable CPU]")
+loss = click.option(
+    "--loss",
+    metavar="NAME",
+    help="cross_entropy, binary_cross_entropy, mse, mae or huber.  [default: chosen from the model and the targets]",
+)
+train = click.option(
+    "--train",
+    metavar="WHAT",
+    multiple=True,
+    default=["all"],
+    show_default=True,
+    callback=_train_setting,
+    help="all, head, biases, last:N, or a pattern on weight names; repeat it for several patterns.",
+)
+
+
+def loading(command: Command) -> Command:
+    """The keywords of `strop.load`."""
+    precision = click.option("--precision", default="auto", show_default=True, help="auto, float32 or bfloat16.")
+    backends = click.option(
+        "--backend", "backends", multiple=True, default=["cpu"], show_default=True, help="cpu or reference."
+    )
+    return threads(precision(backends(command)))
