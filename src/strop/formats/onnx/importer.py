@@ -65,7 +65,7 @@ class Step:
                 raise UnsupportedError(
                     f"Strop computes only its first {len(results)} output(s).", remedy="Export it without the others."
                 )
-        values.update(zip(self.outputs, results, strict=False))
+        values.update((name, result) for name, result in zip(self.outputs, results, strict=False) if name)
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,16 @@ def read_model(path: Path) -> ModelProto:
     # Opsets come after the graph, so a file that was cut between two fields still lacks them.
     if not (model.graph.output and model.opset_import):
         raise StropError("It is empty, cut short or not an ONNX model.", remedy="Copy or export it again.")
+    if not all(isinstance(name, str) for name in _names(model.graph)):  # protobuf gives bytes for what is not UTF-8
+        raise StropError("It is damaged: some of its names are not text.", remedy="Copy or export it again.")
     return model
+
+
+def _names(main: GraphProto) -> Iterator[object]:
+    for _, graph in all_graphs(main):
+        yield from (each.name for group in (graph.input, graph.output, graph.initializer) for each in group)
+        for node in graph.node:
+            yield from (*node.input, *node.output)
 
 
 def domain_of(name: str) -> str:

@@ -19,7 +19,10 @@ Route = list[tuple[NodeProto, int]]
 def resize_head(model: ModelProto, head: Head, classes: int, values: Mapping[str, Value]) -> set[str]:
     """Edit `model`, whose tensors have the given `values`. Returns the names of the tensors that got new data."""
     fresh = {variable.name: array for variable, array in head.fresh(classes).items()}
-    untie(model, {name for name, source in find_copies(model).items() if name in fresh or source in fresh})
+    # All that were merged with one of the head's tensors part, or the last of them would lose its own name.
+    copies = find_copies(model)
+    sources = {*fresh, *(copies[name] for name in fresh if name in copies)}
+    untie(model, {name for name, source in copies.items() if source in sources})
     editor = _Editor(model, head, classes, values)
     for node in list(model.graph.node):
         if any(values.get(name) in head.results for name in node.output):

@@ -45,12 +45,13 @@ def dtype_of(code: int) -> DType:
 
 
 def describe(value: ValueInfoProto) -> TensorInfo:
-    if not value.type.HasField("tensor_type"):
-        raise UnsupportedError("It is not declared as a tensor.", remedy="Export the model with plain tensors only.")
+    if value.type.WhichOneof("value") not in ("tensor_type", None):
+        raise UnsupportedError("It is not a tensor.", remedy="Export the model with plain tensors only.")
     tensor = value.type.tensor_type
     # Some exporters write a free axis as -1.
     shape = (dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else None for dim in tensor.shape.dim)
-    return TensorInfo(value.name, dtype_of(tensor.elem_type), tuple(shape))
+    # Graph editors leave the outputs that they add without a type.
+    return TensorInfo(value.name, dtype_of(tensor.elem_type or TensorProto.FLOAT), tuple(shape))
 
 
 def _field(tensor: TensorProto) -> Any:

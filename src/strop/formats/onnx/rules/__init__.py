@@ -3,6 +3,7 @@
 from strop.formats.onnx.rules import (  # noqa: F401
     activations,
     arithmetic,
+    attention,
     indexing,
     norms,
     products,

@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from strop.formats.onnx.registry import Setting, onnx_rule
 from strop.formats.onnx.tensors import dtype_of
@@ -25,6 +25,7 @@ _UNARY: dict[str, Callable[[Value], Value]] = {
     "Floor": ops.floor,
     "IsNaN": lambda x: ~ops.equal(x, x),
     "Log": ops.log,
+    "Log1p": ops.log1p,
     "Neg": ops.negative,
     "Not": ops.invert,
     "Reciprocal": lambda x: 1 / x,
@@ -72,9 +73,14 @@ def _variadic(function: Callable[[Value, Value], Value], *inputs: Value) -> Valu
     return functools.reduce(function, inputs)
 
 
-for _rule, _table in ((_unary, _UNARY), (_binary, _BINARY), (_variadic, _VARIADIC)):
-    for _op_type, _function in _table.items():
-        onnx_rule(_op_type)(functools.partial(_rule, _function))
+def _define(rule: Callable[..., Value], table: Mapping[str, Callable[..., Value]]) -> None:
+    for op_type, function in table.items():
+        onnx_rule(op_type)(functools.partial(rule, function))
+
+
+_define(_unary, _UNARY)
+_define(_binary, _BINARY)
+_define(_variadic, _VARIADIC)
 
 
 @onnx_rule("Mean")

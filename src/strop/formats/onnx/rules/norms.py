@@ -88,9 +88,9 @@ def rms_norm(x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, s
 
 
 @onnx_rule("MeanVarianceNormalization", since=9)
-def standardize(x: Value, *, axes: Ints = (0, 2, 3)) -> Value:
+def standardize(x: Value, *, axes: Ints = (0, 2, 3), epsilon: float = 1e-9) -> Value:
     centred = x - ops.mean(x, axes, keepdims=True)
-    return centred / (ops.sqrt(ops.mean(centred * centred, axes, keepdims=True)) + 1e-9)
+    return centred / (ops.sqrt(ops.mean(centred * centred, axes, keepdims=True)) + epsilon)
 
 
 @onnx_rule("LpNormalization")
@@ -102,5 +102,6 @@ def unit_norm(x: Value, *, axis: int = -1, p: Literal[1, 2] = 2) -> Value:
 @onnx_rule("LRN")
 def local_response_norm(x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Value:
     across_channels = ops.sliding_window([size], padding=[((size - 1) // 2, size // 2)])
-    energy = ops.sum_pool((x * x).reshape(*x.shape[:2], -1), across_channels).reshape(*x.shape)
-    return x * (bias + alpha / size * energy) ** -beta
+    wide = _widened(x)
+    energy = ops.sum_pool((wide * wide).reshape(*x.shape[:2], -1), across_channels).reshape(*x.shape)
+    return (wide * (bias + alpha / size * energy) ** -beta).astype(x.dtype)

@@ -26,9 +26,10 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Value:
-    if (a.ndim, b.ndim) != (2, 2):
-        raise ShapeError(f"It multiplies two matrices, not {a.type} and {b.type}.")
-    y = (a.transpose(1, 0) if transA else a) @ (b.transpose(1, 0) if transB else b)
+    """From opset 29, `a` may be a vector or a stack of matrices."""
+    if b.ndim != 2:
+        raise ShapeError(f"Its second operand must be a matrix, not {b.type}.")
+    y = (ops.moveaxis(a, -1, -2) if transA and a.ndim > 1 else a) @ (b.transpose(1, 0) if transB else b)
     y = y if alpha == 1 else y * alpha
     if c is None or beta == 0:
         return y

@@ -14,6 +14,15 @@ from strop.graph.core import Value, Values
 Direction = Literal["forward", "reverse", "bidirectional"]
 Activation = Callable[[Value], Value]
 
+
+def _affine(x: Value, *, alpha: float = 1.0, beta: float = 0.0) -> Value:
+    return alpha * x + beta
+
+
+def _scaled_tanh(x: Value, *, alpha: float = 1.0, beta: float = 1.0) -> Value:
+    return alpha * ops.tanh(beta * x)
+
+
 # Each function, and the parameters that it takes from activation_alpha and activation_beta.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Value], tuple[str, ...]]] = {
     "relu": (functions.relu, ()),
@@ -25,8 +34,8 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Value], tuple[str, ...]]] = {
     "leakyrelu": (functions.leaky_relu, ("alpha",)),
     "thresholdedrelu": (functions.thresholded_relu, ("alpha",)),
     "hardsigmoid": (functions.hard_sigmoid, ("alpha", "beta")),
-    "affine": (lambda x, alpha=1.0, beta=0.0: alpha * x + beta, ("alpha", "beta")),
-    "scaledtanh": (lambda x, alpha=1.0, beta=1.0: alpha * ops.tanh(beta * x), ("alpha", "beta")),
+    "affine": (_affine, ("alpha", "beta")),
+    "scaledtanh": (_scaled_tanh, ("alpha", "beta")),
 }
 
 

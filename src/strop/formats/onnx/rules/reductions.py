@@ -3,19 +3,21 @@
 import math
 from collections.abc import Callable
 
+import numpy as np
+
 from strop.formats.onnx.registry import Ints, Static, onnx_rule
 from strop.formats.onnx.rules.shapes import listed
 from strop.graph import ops
 from strop.graph.core import Value
 from strop.graph.reduction import Axes, Combine, arg_extreme
-from strop.graph.types import FLOAT64, resolve_axis
+from strop.graph.types import FLOAT32, resolve_axis
 
 Reduction = Callable[[Value, Axes, bool], Value]
 
 
 def _in_floats(reduction: Reduction) -> Reduction:
     def widened(x: Value, axes: Axes, keepdims: bool) -> Value:
-        return reduction(x if x.dtype.kind == "f" else x.astype(FLOAT64), axes, keepdims).astype(x.dtype)
+        return reduction(x.astype(np.promote_types(x.dtype, FLOAT32)), axes, keepdims).astype(x.dtype)
 
     return widened
 

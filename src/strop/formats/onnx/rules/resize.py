@@ -1,5 +1,6 @@
 """Resizing, one axis at a time. Positions and weights depend only on shapes, so they are worked out here."""
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import Literal
@@ -21,19 +22,19 @@ Coordinates = Literal[
 
 def _sources(coordinates: Coordinates, old: int, new: int, scale: float) -> Array:
     """Where each new cell lies among the old ones. In float32, so that ties fall as they do in other runtimes."""
-    at = np.arange(new, dtype=FLOAT32)
+    at: Array = np.arange(new, dtype=FLOAT32)
     match coordinates:
         case "asymmetric":
-            return at / scale
+            at /= scale
         case "align_corners":
-            return at * (old - 1) / max(new - 1, 1)
+            at = at * (old - 1) / max(new - 1, 1)
         case "tf_half_pixel_for_nn":
-            return (at + 0.5) / scale
-        case "pytorch_half_pixel" if new == 1:
-            return at
+            at = (at + 0.5) / scale
         case "half_pixel_symmetric":
-            return old / 2 * (1 - new / (scale * old)) + (at + 0.5) / scale - 0.5
-    return (at + 0.5) / scale - 0.5
+            at = old / 2 * (1 - new / (scale * old)) + (at + 0.5) / scale - 0.5
+        case _ if coordinates == "half_pixel" or new > 1:  # PyTorch's variant takes a lone cell from the corner
+            at = (at + 0.5) / scale - 0.5
+    return at
 
 
 def _nearest(x: Value, axis: int, sources: Array, rounding: Rounding) -> Value:
@@ -58,7 +59,7 @@ class _Filter:
 
     def weigh(self, distance: Array) -> Array:
         if self.cubic is None:
-            return np.maximum(1 - distance, 0)
+            return np.where(distance < 1, 1 - distance, 0)
         near = ((self.cubic + 2) * distance - (self.cubic + 3)) * distance**2 + 1
         far = self.cubic * (((distance - 5) * distance + 8) * distance - 4)
         return np.where(distance <= 1, near, np.where(distance < 2, far, 0))
@@ -72,12 +73,9 @@ class _Filter:
         if self.exclude_outside:
             weights *= inside == taps
         weights = (weights / weights.sum(0)).reshape(*taps.shape, *[1] * (x.ndim - axis - 1))
-        first, *rest = (
-            ops.take(x, ops.constant(picks), axis) * share
-            for picks, share in zip(inside, weights, strict=True)
-            if share.any()
-        )
-        return sum(rest, first)
+        used = [(picks, share) for picks, share in zip(inside, weights, strict=True) if share.any()]
+        terms = [ops.multiply(ops.take(x, ops.constant(picks), axis), share) for picks, share in used]
+        return functools.reduce(ops.add, terms)
 
 
 def _targets(old: Ints, scales: Array | None, sizes: Array | None, policy: str) -> list[tuple[int, float]]:
