@@ -271,8 +271,6 @@ def pad(x: Value, widths: Sequence[tuple[int, int]], fill: float = 0) -> Value:
     """Add (before, after) cells to each axis. A negative width removes cells."""
     if len(widths) != x.ndim:
         raise ShapeError(f"Cannot pad {x.type} with widths for {len(widths)} axes.")
-    if any(n + min(low, 0) + min(high, 0) < 0 for n, (low, high) in zip(x.shape, widths, strict=True)):
-        raise ShapeError(f"The widths {list(widths)} remove more cells than {x.type} has.")
     axes = [(n, int(low), int(n + low + high)) for n, (low, high) in zip(x.shape, widths, strict=True)]
     shape = tuple(length for _, _, length in axes)
     if min(shape, default=0) < 0:
