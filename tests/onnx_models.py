@@ -74,7 +74,7 @@ def write(model, folder, name="model.onnx"):
 
 def run_strop(file, feeds):
     """The outputs of an opened file. Every test of values goes through here."""
-    arrays = [feeds[each.name] for each in file.inputs]
+    arrays = [feeds[each.name].copy(order="C") for each in file.inputs]
     return file.graph([type_of(each) for each in arrays]).evaluate(*arrays)
 
 
