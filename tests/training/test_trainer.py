@@ -50,6 +50,26 @@ def test_fit_learns_and_onnx_runtime_agrees_on_the_saved_file(tmp_path):
     assert tuned == original  # its Softmax included
 
 
+@pytest.mark.parametrize(("train", "tempered"), [("all", True), ("biases", False)])
+def test_the_default_recipe_calms_huge_logits_without_changing_answers(tmp_path, train, tempered):
+    model, (x, y) = strop.load(classifier(tmp_path, ending="Identity")), samples(128)
+    model.weights["w2"] = model.weights["w2"] * 1000
+    answers, trainer = model(x).argmax(1), strop.Trainer(model, train=train)
+    trainer.learning_rate = 0
+    assert (trainer.fit((x, y), epochs=1)[0]["loss"] < 3) == tempered
+    assert_array_equal(model(x).argmax(1), answers)
+
+
+def test_the_default_recipe_takes_short_steps_on_small_weights(tmp_path):
+    model = strop.load(classifier(tmp_path))
+    model.weights["w2"] = np.full((5, 3), 0.03 / 64)
+    before = dict(model.weights)
+    strop.Trainer(model).step(*samples(8))
+    # Adam's first step moves every element by its rate.
+    assert_allclose(abs(model.weights["w2"] - before["w2"]), 2e-3 / 64, rtol=1e-2)
+    assert_allclose(abs(model.weights["b2"] - before["b2"]), 2e-3, rtol=1e-2)
+
+
 def test_a_short_last_batch_counts_for_its_own_size(tmp_path):
     trainer, data, seen = strop.Trainer(strop.load(classifier(tmp_path)), optimizer=strop.SGD(0)), samples(35), []
     (epoch,) = trainer.fit(data, epochs=1, progress=lambda at: seen.append(at.done))

@@ -26,6 +26,7 @@ class OptimizerState:
         self.optimizer = optimizer
         self.steps = 0
         self.moments: dict[Variable, list[Variable]] = {}
+        self.scales: dict[Variable, float] = {}  # the optimizer sees these weights in units of this size
 
     def moments_of(self, weight: Variable) -> list[Variable]:
         if weight not in self.moments:
@@ -78,8 +79,11 @@ class Problem:
             for weight, gradient in zip(weights, gradients, strict=True):
                 moments = state.moments_of(weight)
                 scalars = [coefficients[at].astype(gradient.dtype) for at in range(coefficients.size)]
-                new = optimizer.update(weight.value, gradient, [each.value for each in moments], scalars)
-                for variable, value in zip([weight, *moments], new, strict=True):
+                unit = state.scales.get(weight, 1)
+                new = optimizer.update(
+                    weight.value * (1 / unit), gradient * unit, [each.value for each in moments], scalars
+                )
+                for variable, value in zip([weight, *moments], [new[0] * unit, *new[1:]], strict=True):
                     updates[variable] = ops.where(finite, value, variable.value)
         metrics = ops.stack([ops.where(finite, loss, math.nan), *hits])
         graph = Graph([*self._inputs, *self._targets, coefficients], [metrics, *updates.values()])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -20,6 +21,7 @@ from strop.runtime.model import Model
 from strop.runtime.network import PROGRAMS_KEPT
 from strop.runtime.settings import require_amount, require_count
 from strop.runtime.tensors import in_order
+from strop.training import recipe
 from strop.training.faults import require_finite_inputs
 from strop.training.intake import as_target, checked_examples
 from strop.training.objective import LossSetting, Objective
@@ -48,7 +50,7 @@ class Trainer:
     """Fine-tunes `model` in place. Use a trainer from one thread at a time.
 
     With no `loss`, one is chosen from the model's last operation and the first targets. With no `optimizer`, it is
-    Adam, and `fit` lowers the rate towards the end. After `model.replace_head` the optimizer starts afresh.
+    Adam with the additions in `recipe`. After `model.replace_head` the optimizer starts afresh.
     """
 
     def __init__(
@@ -63,9 +65,9 @@ class Trainer:
         if not isinstance(optimizer, Optimizer | None):
             raise StropError(f"{optimizer!r} is not an optimizer.", remedy="Pass one such as strop.Adam(1e-3).")
         self.model = model
-        self.optimizer = optimizer or Adam()
+        self.optimizer = optimizer or Adam(recipe.RATE)
         self.learning_rate = self.optimizer.lr
-        self._anneals = optimizer is None
+        self._own_recipe = optimizer is None
         self._loss = loss
         self._selection = Selection(train, model.weights)
         self._start()
@@ -110,7 +112,11 @@ class Trainer:
         shuffle = np.random.default_rng(require_count("seed", seed, least=0))
         examples = self._examples(data)
         held_back = None if validation is None else self._examples(validation)
-        rates = self._rates(epochs * math.ceil(examples.count / batch_size))
+        rates: Iterator[float] = (self._learning_rate for _ in itertools.count())
+        if self._own_recipe and epochs:
+            rates = recipe.falling(self._learning_rate, epochs * math.ceil(examples.count / batch_size))
+            if not self._state.moments:
+                self._temper(examples, batch_size, shuffle)
         history = []
         for epoch in range(1, epochs + 1):
             history.append(self._sweep(examples, examples.batches(batch_size, shuffle), rates, epoch, progress))
@@ -124,10 +130,16 @@ class Trainer:
         examples = self._examples(data)
         return self._sweep(examples, examples.batches(require_count("batch_size", batch_size)), None, None, progress)
 
-    def _rates(self, steps: int) -> Iterator[float]:
-        """The learning rate for each step of `fit`. The default recipe's falls to zero over the second half."""
-        for step in range(steps):
-            yield self._learning_rate * (min(1, 2 * (1 - step / steps)) if self._anneals else 1)
+    def _temper(self, examples: Examples, batch_size: int, shuffle: np.random.Generator) -> None:
+        """Calm an overconfident classifier, if its head is among the weights to train."""
+        wanted = max(1, min(recipe.PROBE_SAMPLES, examples.count) // batch_size)
+        probes = [examples.take(rows) for rows in itertools.islice(examples.batches(batch_size, shuffle), wanted)]
+        with building:
+            scored = self._problem(self._arrays(*probes[0])).scored
+            trained = self._selection.variables(scored)
+            head = Selection("head", ()).variables(scored)
+        if set(head) <= set(trained) and len(self._run(*probes[0], None)) == len(METRICS):
+            recipe.temper(head, lambda: sum(self._run(*probe, None)[0] for probe in probes))
 
     def _sweep(
         self,
@@ -156,8 +168,7 @@ class Trainer:
 
     def _run(self, inputs: Sequence[Any], targets: Sequence[Any], rate: float | None) -> list[float]:
         """One batch's mean loss and any count of hits, from one call. With a `rate`, that call is a training step."""
-        arrays = self._network.inputs.conform(inputs)
-        arrays += map(as_target, targets, self._objective.names)
+        arrays = self._arrays(inputs, targets)
         key = (rate is None, *[(array.shape, array.dtype) for array in arrays])
         program = self._programs.get(key, self._compile, arrays, rate is not None)
         if rate is not None:
@@ -167,13 +178,21 @@ class Trainer:
             self._state.steps += 1
         return metrics
 
-    def _compile(self, arrays: Sequence[Array], training: bool) -> Executable:
-        backend, cut = self._network.backend, len(self._input_names)
+    def _arrays(self, inputs: Sequence[Any], targets: Sequence[Any]) -> list[Array]:
+        return [*self._network.inputs.conform(inputs), *map(as_target, targets, self._objective.names)]
+
+    def _problem(self, arrays: Sequence[Array]) -> Problem:
+        cut = len(self._input_names)
         batch = self._network.batch([each.shape for each in arrays[:cut]])
-        problem = Problem(batch, self._objective, arrays[cut:], backend.threads)
-        if training:
-            return backend.compile(problem.step(self._selection.variables(problem.scored), self._state))
-        return backend.compile(problem.evaluation())
+        return Problem(batch, self._objective, arrays[cut:], self._network.backend.threads)
+
+    def _compile(self, arrays: Sequence[Array], training: bool) -> Executable:
+        problem, backend = self._problem(arrays), self._network.backend
+        if not training:
+            return backend.compile(problem.evaluation())
+        if self._own_recipe and not self._state.moments:
+            self._state.scales = recipe.step_scales(problem.scored)
+        return backend.compile(problem.step(self._selection.variables(problem.scored), self._state))
 
     def _split(self, x: Any, y: Any) -> tuple[Sequence[Any], Sequence[Any]]:
         if self._network is not self.model.network:
