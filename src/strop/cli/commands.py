@@ -41,8 +41,10 @@ def main() -> None:
 @options.batch_size
 @options.train
 @options.loss
-@click.option("--optimizer", type=click.Choice(list(OPTIMIZERS)), help="[default: Adam with a falling rate]")
-@click.option("--lr", type=float, help="The learning rate.  [default: 0.001]")
+@click.option(
+    "--optimizer", type=click.Choice(list(OPTIMIZERS)), help="[default: Adam with a recipe for deployed models]"
+)
+@click.option("--lr", type=float, help="The learning rate.  [default: 0.002, or 0.001 for a named optimizer]")
 @click.option("--momentum", type=float, help="For --optimizer sgd.")
 @click.option("--weight-decay", type=float, help="For a named --optimizer.")
 @click.option("--classes", type=options.COUNT, help="First replace the head with one for this many classes.")

@@ -113,11 +113,11 @@ def demo_introduction() -> None:
 
 
 def demo(result: Report) -> None:
-    accuracy = _table(f"\nAccuracy on {result['held_back']:,} held-back pictures", "")
+    accuracy = _table(f"Accuracy on {result['held_back']:,} held-back pictures", "")
     accuracy.add_row("old camera", f"{result['accuracy_old_camera']:.1%}")
     accuracy.add_row("new camera, before", f"{result['accuracy_before']:.1%}")
     accuracy.add_row("new camera, after saving and reloading", f"{result['accuracy_after']:.1%}", style="bold green")
-    _console().print(accuracy, "")
+    _console().print("", accuracy, "")
     print(f"Training: {result['samples']:,} pictures, {result['epochs']} epochs, {result['seconds']:.1f} s", end=" ")
     print(f"with compiling; {result['samples_per_second']:,.0f} pictures a second after it.")
     print(f"Inference: {result['inference_seconds'] * 1e6:,.0f} microseconds for one picture.")
