@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from text_models import classifier, judge, normal, write
+from onnx_models import normal
+from text_models import classifier, judge, write
 
 import strop
 

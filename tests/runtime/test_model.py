@@ -1,15 +1,17 @@
 import multiprocessing
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from text_models import classifier, judge, normal, write
+from onnx_models import normal
+from text_models import classifier, judge, write
 
 import strop
-from strop.runtime.cache import Cache
+from strop.runtime.cache import Cache, building
 
 SUM_AND_DIFFERENCE = "(float[N, 2] a, int32[N, 2] b) => (float[N, 2] sum, float[N, 2] gap) {"
 SUM_AND_DIFFERENCE += " c = Cast<to = 1>(b) sum = Add(a, c) gap = Sub(a, c) }"
@@ -136,7 +138,10 @@ def test_a_forked_child_runs_old_programs_and_compiles_new_ones(tmp_path):
         assert_allclose(model(x[:5]), expected[:5], atol=1e-6)
 
     process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
-    process.start()
+    with building:  # as if this thread were compiling while another forks
+        forking = threading.Thread(target=process.start)
+        forking.start()
+        forking.join()
     process.join(60)
     assert process.exitcode == 0
 

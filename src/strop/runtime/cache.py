@@ -4,12 +4,12 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Generic, TypeVar
 
-from strop.system.forks import fork_safe_lock
+from strop.system.forks import ForkSafeLock
 
 T = TypeVar("T")
 
 # Building a program settles where weights lie in memory, so one thread builds at a time.
-building = fork_safe_lock()
+building = ForkSafeLock()
 
 
 class Cache(Generic[T]):
