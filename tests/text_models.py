@@ -5,12 +5,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnxruntime
-
-onnxruntime.disable_telemetry_events()
-
-
-def normal(*shape: int, seed: int = 0) -> np.ndarray:
-    return np.random.default_rng([seed, *shape]).normal(size=shape).astype(np.float32)
+from onnx_models import normal
 
 
 def write(folder: Path, graph: str, **stored: np.ndarray) -> Path:

@@ -1,17 +1,15 @@
 import json
-import os
 from pathlib import Path
 
 import numpy as np
 import pytest
 from click.testing import CliRunner
 from numpy.testing import assert_allclose
-from text_models import classifier, judge, normal, samples, write
+from onnx_models import corpus_model, normal
+from text_models import classifier, judge, samples, write
 
 from strop import demo
 from strop.cli import main
-
-CORPUS = Path(os.environ.get("STROP_CORPUS", Path(__file__).parents[3] / "shared" / "data")).resolve()
 
 
 @pytest.fixture(autouse=True)
@@ -21,6 +19,11 @@ def folder(tmp_path, monkeypatch):
     x, y = samples(128)
     np.savez("data.npz", x=x, y=y)
     np.savez("bad.npz", x=x, y=y + 1)
+
+
+@pytest.fixture(scope="module")  # found before the tests leave the working folder
+def digits():
+    return corpus_model("mnist_cntk.onnx").resolve()
 
 
 def strop(line, status=0):
@@ -103,18 +106,15 @@ def test_inspect_says_why_a_model_cannot_be_trained(tmp_path):
     assert "a loss needs floats" in strop(f"inspect {path.name}").stdout
 
 
-def test_a_real_export_from_2017_learns_clothes():
-    source = CORPUS / "models" / "mnist_cntk.onnx"
-    if not source.exists():
-        pytest.skip("STROP_CORPUS does not hold models/mnist_cntk.onnx")
-    Path("digits.onnx").symlink_to(source)
+def test_a_real_export_from_2017_learns_clothes(digits):
+    Path("digits.onnx").symlink_to(digits)
     with np.load(demo.PICTURES) as pictures:
         x, y = pictures["x"], pictures["y"]
     np.savez("train.npz", x=x[:2560], y=y[:2560])
     np.savez("test.npz", x=x[-64:], y=y[-64:])
     strop("train digits.onnx train.npz -o tuned.onnx --epochs 2")
     theirs = np.mean([judge("tuned.onnx", each[None].astype(np.float32))[0].argmax() for each in x[-64:]] == y[-64:])
-    assert report("eval tuned.onnx test.npz")["accuracy"] == theirs > 0.6
+    assert report("eval tuned.onnx test.npz")["accuracy"] == theirs > 0.7
 
 
 def test_the_demo_repairs_its_model():

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from text_models import normal, write
+from onnx_models import normal
+from text_models import write
 
 import strop
 

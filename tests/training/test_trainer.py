@@ -2,7 +2,8 @@ import numpy as np
 import onnx
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from text_models import classifier, judge, normal, samples, write
+from onnx_models import normal
+from text_models import classifier, judge, samples, write
 
 import strop
 

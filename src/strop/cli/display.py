@@ -53,9 +53,9 @@ def progress_bar(epochs: int, quiet: bool) -> Iterator[Listener]:
             return
         drawn = bar.get_time()
         title = "Evaluation" if at.epoch is None else f"Epoch {at.epoch}/{epochs}"
-        if title != bar.tasks[0].description:
-            bar.reset(task)
-        bar.update(task, description=title, completed=at.done, total=at.total, metrics=_metrics(at.metrics))
+        # A new pass restarts the estimate of the time left.
+        show: Callable[..., None] = bar.update if title == bar.tasks[0].description else bar.reset
+        show(task, description=title, completed=at.done, total=at.total, metrics=_metrics(at.metrics))
         if at.done == at.total and not quiet:
             console.print(f"{title:<12} {_metrics(at.metrics)}")
 
