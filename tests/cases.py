@@ -10,10 +10,14 @@ import pytest
 
 from strop.graph import ops
 from strop.graph.composites import GeluSlope, SiluSlope
+from strop.graph.control import Cond, While
 from strop.graph.core import Graph, Input, Node, Variable, trace
+from strop.graph.elementwise import Bitcast
 from strop.graph.gradient import linearize, or_zeros
-from strop.graph.indexing import ScatterAdd
+from strop.graph.host import Host
+from strop.graph.indexing import Scatter, ScatterAdd
 from strop.graph.movement import Assemble
+from strop.graph.ordering import cumulative
 from strop.graph.scan import Results, Scan, flat
 from strop.graph.types import type_of
 from strop.graph.window import ConvFilterGradient, Pool, Unpool
@@ -69,8 +73,10 @@ def all_nodes(graph: Graph) -> Iterator[Node]:
     for node in graph.nodes:
         if not isinstance(node.primitive, Input):
             yield node
-        if isinstance(node.primitive, Scan):
+        if isinstance(node.primitive, Scan | While):
             yield from all_nodes(node.primitive.body)
+        if isinstance(node.primitive, Cond):
+            yield from (*all_nodes(node.primitive.then), *all_nodes(node.primitive.otherwise))
 
 
 def assert_close(found, expected, tolerance=1e-5):
@@ -152,6 +158,14 @@ for name in ("equal", "less", "less_equal"):
 for name in ("bitwise_and", "bitwise_or", "bitwise_xor"):
     case(f"{name} of bool", getattr(ops, name), flags(3, 17), flags(3, 1))
     case(f"{name} of int64", getattr(ops, name), integers(-(2**40), 2**40, 17), integers(-(2**40), 2**40, 17))
+for name in ("asin", "acos", "atan"):
+    case(name, getattr(ops, name), uniform(-0.9, 0.9, 33))
+case("atan2", ops.atan2, (3, 17), (17,))
+for dtype in (np.uint8, np.int32, np.int64):
+    counts = integers(-2, 70, 33, dtype=dtype)
+    shifted = integers(-99, 99, 33, dtype=dtype)
+    case(f"shifts of {dtype.__name__}", lambda x, n: (ops.shift_left(x, n), ops.shift_right(x, n)), shifted, counts)
+case("bitcast", lambda x: Bitcast(np.dtype(f"i{x.dtype.itemsize}"))(x.transpose(1, 0)), (3, 17))
 case("invert", lambda a, b: (~a, ~b), flags(17), integers(-9, 9, 3, dtype=np.int32))
 case("signs of integers", lambda x: (-x, abs(x), ops.clip(x, -2, 5)), integers(-9, 9, 17))
 case("integers wrap", lambda a, b: (a + b, a * b, a - b), *[integers(0, 256, 33, dtype=np.uint8)] * 2)
@@ -213,6 +227,22 @@ case("take constants", lambda x: [ops.take(x, ops.constant(at), 1) for at in ([1
 case("take along an axis", lambda x, at: ops.take_along_axis(x, at, 1), (3, 17), integers(-17, 17, 3, 33))
 case("scatter", ScatterAdd(1, (3, 5)), (3, 17), integers(-5, 5, 3, 17))
 case("scatter into a shared table", ScatterAdd(1, (1, 5, 2)), (3, 17, 2), integers(0, 5, 3, 17, 2))
+for merge in ("replace", "add", "multiply", "maximum", "minimum"):
+    case(f"scatter by {merge}", Scatter(1, merge), (3, 9, 2), integers(-9, 9, 3, 7, 2), (3, 7, 2))
+case("scatter zeros by multiply", Scatter(0, "multiply"), given(0, 2, 3), given(0, 1, 1, dtype=int), given(5, 0, 7))
+case("gather by coordinates", ops.gather_nd, (5, 4, 3), integers(-4, 4, 6, 2))
+case("scatter by coordinates", ops.scatter_nd, (5, 4, 3), integers(-4, 4, 6, 2), (6, 3))
+case("dynamic slice", lambda x, at: ops.dynamic_slice(x, ops.split(at, 3), (2, 4, 5)), (5, 4, 17), integers(-2, 20, 3))
+case("dynamic update", lambda x, y, at: ops.dynamic_update(x, y, ops.split(at, 2)), (5, 17), (2, 3), integers(0, 6, 2))
+
+# Running totals and sorting.
+
+case("cumsum", lambda x: (ops.cumsum(x, 0), ops.cumsum(x, 1, reverse=True), ops.cumsum(x, 2, True)), (3, 5, 17))
+case("cumsum of integers", ops.cumsum, integers(-9, 9, 3, 33, dtype=np.int32))
+case("cumprod", lambda x: [cumulative("multiply", x, 1, way, way) for way in (False, True)], uniform(0.5, 1.5, 3, 9))
+case("cumprod with zeros", lambda x: cumulative("multiply", x, 0), given(2, 3, 0, 4, 0, 5))
+case("sort", lambda x: (ops.sort(x, 0), *ops.top_k(x, 3)), (5, 17))
+case("sort with ties", lambda x: (ops.argsort(x), ops.argsort(x, descending=True)), tied(3, 33))
 
 # Reductions, and composites along axes.
 
@@ -370,3 +400,43 @@ case("scan in a scan", nested, (2, 3), (3, 2, 2, 3), (3, 3))
 case("scan that swaps", swapping, (17,), (17,))
 case("scan with integers", counting, (6, 3), flags(5))
 case("scan in parallel", pieces, (5, 3, 17), (17, 7))
+
+# Branches, loops of unknown length, and host calls.
+
+
+def branching(flag, x, weights):
+    hidden = ops.tanh(x)
+    return ops.cond(flag, lambda: [hidden @ weights, x], lambda: [hidden * 2, ops.zeros_like(x)])
+
+
+def guarded(at, table):
+    """The branch that is not taken would index out of range."""
+    return ops.cond(at < 5, lambda: [ops.take(table, at)], lambda: [table[0] * 3])
+
+
+def halving(x, limit):
+    def step(carried):
+        _, count, y = carried
+        return [ops.max(abs(y)) > limit * 2, count + 1, y * 0.5]
+
+    return ops.while_loop(step, [ops.max(abs(x)) > limit, ops.constant(0), x])
+
+
+def branching_in_a_scan(keep, x):
+    def step(carried, sliced):
+        return Results(ops.cond(sliced[0], lambda: [ops.sin(carried[0]) * x], lambda: carried))
+
+    return ops.scan(step, [x], [keep]).carried
+
+
+def median(x):
+    return Host("median", lambda array: [np.median(array, 0)], (x[0].type,))(x * 2) + 1
+
+
+for flag in (False, True):
+    case(f"cond on {flag}", branching, given(flag, dtype=bool), (3, 17), (17, 17))
+case("cond that guards an index", lambda at, table: guarded(at[0], table), given(9, 2, dtype=np.int64), (5, 3))
+case("cond in a scan", branching_in_a_scan, flags(5), (17,))
+case("while", halving, (3, 17), uniform(0.01, 0.02), differentiable=False)
+case("while of no steps", halving, (17,), uniform(50, 60), differentiable=False)
+case("host call", median, (5, 17), differentiable=False)

@@ -1,14 +1,17 @@
-"""What every format offers the rest of Strop."""
+"""What every format offers the rest of Strop, and how an importer gets at contents that decide a shape."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import NamedTuple
 
-from strop.graph.core import Graph, Variable
-from strop.graph.types import DType, TensorType
+from strop.errors import UnsupportedError
+from strop.graph.core import Graph, Input, Value, Variable
+from strop.graph.types import Array, DType, TensorType
 
 
 class TensorInfo(NamedTuple):
@@ -32,6 +35,7 @@ class ModelFile(ABC):
     def graph(self, types: Sequence[TensorType]) -> Graph:
         """The model for inputs of these types.
 
+        Each input is an `Input` with the name that it has in `inputs`; `contents` tells them from a loop's by that.
         What the format knows must not be trained, such as running statistics, is read through `stop_gradient`.
         """
 
@@ -42,3 +46,49 @@ class ModelFile(ABC):
     @abstractmethod
     def save(self, path: Path) -> None:
         """Write the file atomically, with the weights as they are now."""
+
+
+class ContentsNeeded(UnsupportedError):
+    """The graph's structure depends on the values of the model's inputs, and none are at hand."""
+
+
+_answer: ContextVar[Callable[[Value], Array | None] | None] = ContextVar("answer", default=None)
+
+
+def known_contents(x: Value) -> Array | None:
+    """What `x` holds now, unless that depends on the model's inputs."""
+    if x.known is not None:
+        return x.known
+    graph = Graph([], [x])
+    return None if any(isinstance(node.primitive, Input) for node in graph.nodes) else graph.evaluate()[0]
+
+
+def contents(x: Value) -> Array:
+    """What `x` holds, for an importer that cannot go on without it: a Reshape's target, a count of non-zeros.
+
+    If that depends on the model's inputs, the runtime computes it with a program of its own, and keeps what the
+    importer goes on to build for the next call that gives the same answer. So ask for little (a count, never the
+    data), and ask the same questions whenever the answers so far are the same.
+
+    Inside the body of a loop there is no one answer, and `ContentsNeeded` is raised; the importer may then unroll the
+    loop. Otherwise let that error pass, with its type: it is how the runtime learns that the model needs its help.
+    """
+    array, answer = known_contents(x), _answer.get()
+    if array is None and answer is not None:
+        array = answer(x)
+    if array is None:
+        raise ContentsNeeded(
+            "A shape or a setting depends on the values of the model's inputs.",
+            remedy="Such a model can be run but not trained, and only outside loops that cannot be unrolled.",
+        )
+    return array
+
+
+@contextmanager
+def answering(answer: Callable[[Value], Array | None] | None) -> Iterator[None]:
+    """Let `answer` serve `contents` inside. None keeps a branch that may not be taken from computing anything."""
+    token = _answer.set(answer)
+    try:
+        yield
+    finally:
+        _answer.reset(token)

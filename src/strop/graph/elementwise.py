@@ -104,6 +104,21 @@ class Cast(Pointwise):
         return (cast(upstream, x.dtype),)
 
 
+@dataclass(frozen=True)
+class Bitcast(Pointwise):
+    """The same bits, read as another type of the same width."""
+
+    dtype: DType
+
+    def infer(self, x: TensorType) -> TensorType:
+        if x.dtype.itemsize != self.dtype.itemsize:
+            raise ShapeError(f"Cannot read the bits of {x} as {self.dtype}.")
+        return TensorType(self.dtype, x.shape)
+
+    def evaluate(self, x: Array) -> Array:
+        return x.view(self.dtype)
+
+
 def cast(x: Value, dtype: Any) -> Value:
     return x if x.dtype == dtype else Cast(np.dtype(dtype))(x)
 
@@ -152,6 +167,10 @@ log = _define("log", np.log, _FLOAT, lambda g, y, x: (g / x,))
 log1p = _define("log1p", np.log1p, _FLOAT, lambda g, y, x: (g / (1 + x),))
 sin = _define("sin", np.sin, _FLOAT, lambda g, y, x: (g * cos(x),))
 cos: Builder = _define("cos", np.cos, _FLOAT, lambda g, y, x: (-g * sin(x),))
+asin = _define("asin", np.arcsin, _FLOAT, lambda g, y, x: (g / sqrt(1 - x * x),))
+acos = _define("acos", np.arccos, _FLOAT, lambda g, y, x: (-g / sqrt(1 - x * x),))
+atan = _define("atan", np.arctan, _FLOAT, lambda g, y, x: (g / (1 + x * x),))
+atan2 = _define("atan2", np.arctan2, _FLOAT, lambda g, y, a, b: (g * b / (a * a + b * b), -g * a / (a * a + b * b)))
 tanh = _define("tanh", np.tanh, _FLOAT, lambda g, y, x: (g * (1 - y * y),))
 sigmoid = _define("sigmoid", lambda x: 1 / (1 + np.exp(-x)), _FLOAT, lambda g, y, x: (g * (y * (1 - y)),))
 erf = _define(
@@ -170,6 +189,9 @@ less_equal = _define("less_equal", np.less_equal, _NUMBER, predicate=True)
 bitwise_and = _define("bitwise_and", np.bitwise_and, _BITS)
 bitwise_or = _define("bitwise_or", np.bitwise_or, _BITS)
 bitwise_xor = _define("bitwise_xor", np.bitwise_xor, _BITS)
+# A shift by the type's width or more, or by a negative count, shifts every bit out. Signed types keep their sign.
+shift_left = _define("shift_left", np.left_shift, "iu")
+shift_right = _define("shift_right", np.right_shift, "iu")
 invert = _define("invert", np.invert, _BITS)
 
 FUNCTIONS["where"] = Function(np.where, _ANY, lambda g, y, c, a, b: (None, where(c, g, 0), where(c, 0, g)))

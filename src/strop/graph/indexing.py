@@ -1,17 +1,22 @@
-"""Reading and adding at positions that are themselves data. A negative position counts from the end."""
+"""Reading and writing at positions that are themselves data. A negative position counts from the end."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, Literal
 
 import numpy as np
 
 from strop.errors import ShapeError
 from strop.graph.core import Gradients, Primitive, Value
-from strop.graph.movement import broadcast_to, expand_dims, index, reshape, with_batch
-from strop.graph.types import Array, Shape, TensorType, resolve_axis
+from strop.graph.elementwise import FUNCTIONS, cast, constant, equal, maximum, minimum, where
+from strop.graph.movement import broadcast_to, expand_dims, full, index, reshape, with_batch
+from strop.graph.reduction import positions
+from strop.graph.types import INT64, Array, Shape, TensorType, replace_axis, resolve_axis
+
+Merge = Literal["replace", "add", "multiply", "maximum", "minimum"]
 
 
 def out_of_range(position: int, length: int) -> str:
@@ -84,6 +89,126 @@ class ScatterAdd(Primitive):
 
     def carry_axis(self, operand: int, axis: int, types: Sequence[TensorType]) -> int | None:
         return axis if axis != self.axis and self.shape[axis] == types[0].shape[axis] else None
+
+
+@dataclass(frozen=True)
+class Scatter(Primitive):
+    """A copy of the table, with each update merged in where Gather would read it. Of two writes, the later stays.
+
+    The indices and the updates have one shape, which differs from the table's only along `axis`.
+    """
+
+    axis: int
+    merge: Merge = "replace"
+
+    def infer(self, table: TensorType, indices: TensorType, updates: TensorType) -> TensorType:
+        _require_fit(table.shape, indices, self.axis)
+        if updates != table.with_shape(replace_axis(table.shape, self.axis, indices.shape[self.axis])) or (
+            updates.shape != indices.shape
+        ):
+            raise ShapeError(f"Cannot write {updates} at {indices} along axis {self.axis} of {table}.")
+        return table
+
+    def evaluate(self, table: Array, indices: Array, updates: Array) -> Array:
+        result, places = np.array(table, order="C"), _coordinates(table.shape, indices, self.axis)
+        if self.merge == "replace":
+            # NumPy does not promise which of two writes stays, so the last is found first.
+            last = np.full(table.shape, -1)
+            order: Array = np.indices(indices.shape, sparse=True)[self.axis]
+            np.maximum.at(last, places, np.broadcast_to(order, indices.shape))
+            result[places] = np.take_along_axis(updates, last[places], self.axis)
+        else:
+            ufunc: Any = FUNCTIONS[self.merge].meaning
+            ufunc.at(result, places, updates)
+        return result
+
+    def gradient(self, upstream: Value, result: Value, table: Value, indices: Value, updates: Value) -> Gradients:
+        def read(x: Value) -> Value:
+            return Gather(self.axis)(x, indices)
+
+        def total(in_table: Value, in_updates: Value) -> Value:
+            return in_table + ScatterAdd(self.axis, table.shape)(in_updates, indices)
+
+        if self.merge == "add":
+            return upstream, None, read(upstream)
+        if self.merge == "replace":
+            order = broadcast_to(positions(indices, self.axis), indices.shape)
+            last = self(full(table.shape, -1, INT64), indices, order)
+            return where(last < 0, upstream, 0), None, where(equal(read(last), order), read(upstream), 0)
+        if self.merge == "multiply":  # the product of the others, without dividing by a zero
+            a, b = (cast(equal(x, 0), x.dtype) for x in (table, updates))
+            zeros, whole = total(a, b), upstream * self(table + a, indices, updates + b)
+            to_table = where(zeros > a, 0, whole / (table + a))
+            return to_table, None, where(read(zeros) > b, 0, read(whole) / (updates + b))
+        a, b = cast(equal(table, result), table.dtype), cast(equal(updates, read(result)), table.dtype)
+        share = upstream / total(a, b)
+        return a * share, None, b * read(share)
+
+    def batch(self, size: int, batched: Sequence[bool], *inputs: Value) -> Value:
+        return Scatter(self.axis + 1, self.merge)(*with_batch(size, batched, inputs))
+
+    def carry_axis(self, operand: int, axis: int, types: Sequence[TensorType]) -> int | None:
+        return None if axis == self.axis else axis
+
+
+def scatter(table: Value, indices: Value, updates: Value, axis: int, merge: Merge = "replace") -> Value:
+    """The counterpart of `take_along_axis`."""
+    axis = resolve_axis(axis, table.ndim)
+    if merge == "add":  # a scatter into zeros fuses with what is around it
+        return table + ScatterAdd(axis, table.shape)(updates, indices)
+    return Scatter(axis, merge)(table, indices, updates)
+
+
+def _flat_positions(coordinates: Value, lengths: Sequence[int]) -> Value:
+    """Tuples of coordinates, along the last axis, as positions in the flattened `lengths`."""
+    flat = full(coordinates.shape[:-1], 0, INT64)
+    for at, n in enumerate(lengths):
+        # Looking each coordinate up counts negative ones from the end, and refuses those out of range.
+        flat = flat * n + take(constant(range(n), INT64), coordinates[..., at])
+    return flat
+
+
+def gather_nd(table: Value, indices: Value, batch_dims: int = 0) -> Value:
+    """The parts of `table` at tuples of coordinates, which lie along the last axis of `indices`."""
+    end = batch_dims + indices.shape[-1]
+    lengths, rest = table.shape[batch_dims:end], table.shape[end:]
+    rows = table.reshape(math.prod(table.shape[:batch_dims]), math.prod(lengths), math.prod(rest))
+    flat = _flat_positions(indices, lengths).reshape(rows.shape[0], math.prod(indices.shape[batch_dims:-1]), 1)
+    picked = take_along_axis(rows, broadcast_to(flat, (*flat.shape[:2], rows.shape[2])), 1)
+    return picked.reshape(*indices.shape[:-1], *rest)
+
+
+def scatter_nd(table: Value, indices: Value, updates: Value, merge: Merge = "replace") -> Value:
+    """The counterpart of `gather_nd`."""
+    lengths, rest = table.shape[: indices.shape[-1]], table.shape[indices.shape[-1] :]
+    rows = updates.reshape(math.prod(indices.shape[:-1]), math.prod(rest))
+    flat = broadcast_to(_flat_positions(indices, lengths).reshape(rows.shape[0], 1), rows.shape)
+    return scatter(table.reshape(math.prod(lengths), rows.shape[1]), flat, rows, 0, merge).reshape(*table.shape)
+
+
+def _run_from(start: Value, count: int, length: int) -> Value:
+    """`count` consecutive positions, moved if need be so that they lie within `length`."""
+    if not 0 <= count <= length:
+        raise ShapeError(f"A part of length {count} does not fit in an axis of length {length}.")
+    return minimum(maximum(cast(start, INT64).reshape(), 0), length - count) + constant(range(count), INT64)
+
+
+def dynamic_slice(x: Value, starts: Sequence[Value], shape: Sequence[int]) -> Value:
+    """The box of `shape` with its corner at `starts`, one scalar for each axis. A box that sticks out is moved in."""
+    for axis, (start, count, length) in enumerate(zip(starts, shape, x.shape, strict=True)):
+        if count != length:
+            x = take(x, _run_from(start, count, length), axis)
+    return x
+
+
+def dynamic_update(x: Value, box: Value, starts: Sequence[Value]) -> Value:
+    """`x` with `box` where `dynamic_slice` would read it."""
+    axis = next((at for at, (n, whole) in enumerate(zip(box.shape, x.shape, strict=True)) if n != whole), None)
+    if axis is None:
+        return box
+    run = _run_from(starts[axis], box.shape[axis], x.shape[axis])
+    slab = dynamic_update(take(x, run, axis), box, starts)
+    return Scatter(axis)(x, broadcast_to(run.reshape(run.size, *[1] * (x.ndim - axis - 1)), slab.shape), slab)
 
 
 def take_along_axis(x: Value, indices: Value, axis: int) -> Value:

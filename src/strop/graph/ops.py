@@ -1,10 +1,15 @@
 """Functions that build graph: the vocabulary of importers, losses and users. They follow NumPy where it has a say."""
 
 from strop.graph.composites import clip, gelu, log_softmax, normalize, relu, silu, softmax
+from strop.graph.control import cond, while_loop
 from strop.graph.core import Value
 from strop.graph.elementwise import (
     abs,
+    acos,
     add,
+    asin,
+    atan,
+    atan2,
     bitwise_and,
     bitwise_or,
     bitwise_xor,
@@ -29,6 +34,8 @@ from strop.graph.elementwise import (
     negative,
     power,
     round,
+    shift_left,
+    shift_right,
     sigmoid,
     sin,
     sqrt,
@@ -37,7 +44,7 @@ from strop.graph.elementwise import (
     tanh,
     where,
 )
-from strop.graph.indexing import take, take_along_axis
+from strop.graph.indexing import dynamic_slice, dynamic_update, gather_nd, scatter, scatter_nd, take, take_along_axis
 from strop.graph.matmul import matmul
 from strop.graph.movement import (
     broadcast_to,
@@ -54,6 +61,7 @@ from strop.graph.movement import (
     transpose,
     zeros_like,
 )
+from strop.graph.ordering import argsort, cumsum, sort, top_k
 from strop.graph.reduction import argmax, argmin, max, mean, min, positions, prod, sum
 from strop.graph.scan import Results, scan
 from strop.graph.window import average_pool, conv, conv_transpose, max_pool, sliding_window, sum_pool
@@ -62,9 +70,14 @@ __all__ = [
     "Results",
     "Value",
     "abs",
+    "acos",
     "add",
     "argmax",
     "argmin",
+    "argsort",
+    "asin",
+    "atan",
+    "atan2",
     "average_pool",
     "bitwise_and",
     "bitwise_or",
@@ -74,12 +87,16 @@ __all__ = [
     "ceil",
     "clip",
     "concatenate",
+    "cond",
     "constant",
     "conv",
     "conv_transpose",
     "cos",
     "crop",
+    "cumsum",
     "divide",
+    "dynamic_slice",
+    "dynamic_update",
     "equal",
     "erf",
     "exp",
@@ -87,6 +104,7 @@ __all__ = [
     "floor",
     "fmod",
     "full",
+    "gather_nd",
     "gelu",
     "index",
     "invert",
@@ -114,11 +132,16 @@ __all__ = [
     "reshape",
     "round",
     "scan",
+    "scatter",
+    "scatter_nd",
+    "shift_left",
+    "shift_right",
     "sigmoid",
     "silu",
     "sin",
     "sliding_window",
     "softmax",
+    "sort",
     "split",
     "sqrt",
     "stack",
@@ -129,7 +152,9 @@ __all__ = [
     "take",
     "take_along_axis",
     "tanh",
+    "top_k",
     "transpose",
     "where",
+    "while_loop",
     "zeros_like",
 ]

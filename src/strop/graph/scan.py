@@ -164,6 +164,17 @@ def scan(
     return primitive.results(primitive.apply(*initial, *sequences, *shared))
 
 
+def one_by_one(primitive: Primitive, batched: Sequence[bool], inputs: Sequence[Value]) -> Sequence[Value]:
+    """The batching rule that is always right: a loop over the samples."""
+
+    def step(_: Sequence[Value], sliced: Sequence[Value]) -> Results[Value]:
+        parts = iter(sliced)
+        operands = [next(parts) if has else x for x, has in zip(inputs, batched, strict=True)]
+        return Results(stacked=primitive.apply(*operands))
+
+    return scan(step, [], list(itertools.compress(inputs, batched))).stacked
+
+
 def _captured(body: Graph) -> list[Value]:
     """The outside values that `body` reads. Views and constants stay inside, where kernels absorb them."""
     varying = body.downstream(body.inputs)

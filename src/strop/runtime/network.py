@@ -10,9 +10,9 @@ from strop.compiler.backend import Backend, Executable, Program
 from strop.compiler.recognise import recognise
 from strop.compiler.simplify import simplify
 from strop.errors import ShapeError
-from strop.formats.base import ModelFile
+from strop.formats.base import ContentsNeeded, ModelFile
 from strop.graph.core import Graph, trace
-from strop.graph.types import Array, Shape, TensorType
+from strop.graph.types import Array, Shape, TensorType, replace_axis
 from strop.runtime.axes import (
     SampleAxes,
     batch_axis,
@@ -24,6 +24,8 @@ from strop.runtime.axes import (
 )
 from strop.runtime.batch import Batch, FreeBatch, VectorizedBatch
 from strop.runtime.cache import Cache
+from strop.runtime.objects import compile_imported, holds_objects
+from strop.runtime.segments import SampleBySample, Segmented
 from strop.runtime.tensors import TensorsInfo, show_shape
 
 PROGRAMS_KEPT = 32
@@ -114,9 +116,22 @@ class Network:
         return tuple(TensorType(info.dtype, shape) for info, shape in zip(self.inputs, shapes, strict=True))
 
     def _compile(self, shapes: Sequence[Shape]) -> Executable:
-        batch = self.batch(shapes)
-        graph = trace(lambda *inputs: batch.predict(inputs, self.backend.threads), batch.types)
-        return self.backend.compile(Program(graph))
+        try:
+            batch = self.batch(shapes)
+            graph = trace(lambda *inputs: batch.predict(inputs, self.backend.threads), batch.types)
+        except ContentsNeeded:
+            return self._in_segments(shapes)
+        return compile_imported(graph, self.backend) if holds_objects(graph) else self.backend.compile(Program(graph))
+
+    def _in_segments(self, shapes: Sequence[Shape]) -> Executable:
+        """Nothing can be proved about a graph that depends on data, so only what the file declares counts."""
+        found = find_sample_axes(self.inputs, shapes, time_major=False)
+        require_shapes(self.inputs, shapes, found)
+        if found.declared != 1 or found.samples == 1:
+            return Segmented(self.file, self._types(shapes), self.backend)
+        pairs = zip(shapes, found.axes, strict=True)
+        one = [shape if axis is None else replace_axis(shape, axis, 1) for shape, axis in pairs]
+        return SampleBySample(Segmented(self.file, self._types(one), self.backend), found)
 
 
 def _takes(batch: Batch, samples: int) -> bool:
