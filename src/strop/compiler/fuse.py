@@ -41,6 +41,7 @@ class Expression(NamedTuple):
 
     nodes: list[Node]
     leaves: list[Value]
+    intermediate: bool  # only other expressions read its result
 
 
 def fuse(program: Program, threads: int, supports: Supports) -> tuple[Block, Block]:
@@ -146,7 +147,9 @@ class _Fuser(Placement):
         expressions = {}
         for root, nodes in gathered.items():
             read = [x for node in nodes[::-1] for x in node.inputs if roots.get(x.node) is not root]
-            expressions[root] = Expression(nodes[::-1], list(dict.fromkeys(read)))
+            readers = graph.readers[root.outputs[0]]
+            intermediate = root.outputs[0] not in outputs and all(reader in roots for reader in readers)
+            expressions[root] = Expression(nodes[::-1], list(dict.fromkeys(read)), intermediate)
         return expressions, set(roots)
 
     def innermost(self, values: Sequence[Value]) -> Block:
@@ -191,6 +194,10 @@ class _Fuser(Placement):
             elif leaf.scalar is None:
                 outside.append(leaf)
         views = [self.memory(leaf) for leaf in outside]
+        # Joining a group that can no longer move would store this result, where starting a new one might not.
+        wide = any(view.buffer.size >= places.size > 1 for view in views)
+        if expression.intermediate and group.is_read and wide and terms and not isinstance(root.primitive, Reduce):
+            return False
         late = any(
             view.buffer.block is group.block and self.written.get(view.buffer, 0) >= group.position for view in views
         )

@@ -8,11 +8,11 @@ from functools import cached_property
 
 from strop.compiler.arrange import arrange_weights
 from strop.compiler.independence import samples_are_independent
-from strop.compiler.pieces import in_pieces
+from strop.compiler.pieces import Split, in_pieces, measure, ranked_splits
 from strop.compiler.simplify import simplify
 from strop.graph import ops
 from strop.graph.batching import vectorize
-from strop.graph.core import Graph, Input, Value, Values, trace
+from strop.graph.core import Graph, Input, Value, Values, Variable, trace
 from strop.graph.scan import Results
 from strop.graph.types import TensorType, replace_axis
 from strop.runtime.axes import batch_axis
@@ -67,12 +67,18 @@ class Batch:
         arrange_weights(graph)
         return graph
 
+    def splits(self, threads: int, trained: Sequence[Variable] = ()) -> list[Split]:
+        """The ways to send this batch through, best first."""
+        if not self.independent:
+            return [Split(self.samples, parallel=False)]
+        return ranked_splits(measure(self.example, self.example_samples, trained), self.samples, threads)
+
     def map(
         self,
         function: Callable[[Values, Sequence[Value]], Results[Value]],
         inputs: Sequence[Value],
         extras: Sequence[Value],
-        threads: int,
+        split: Split,
     ) -> Results[Value]:
         """`function(outputs, extras)` over the whole batch, in pieces where that gives the same."""
         batched = [ops.moveaxis(x, at, 0) for x, at in zip(inputs, self.input_axes, strict=True) if at is not None]
@@ -83,7 +89,7 @@ class Batch:
             graph = self.forward(values[0].shape[0] if self.independent else self.samples)
             return function(graph(*operands), list(parts))
 
-        return in_pieces(piece, [*batched, *extras], threads) if self.independent else piece([*batched, *extras])
+        return in_pieces(piece, [*batched, *extras], split) if self.independent else piece([*batched, *extras])
 
     def predict(self, inputs: Sequence[Value], threads: int) -> Sequence[Value]:
         """The model's outputs in the file's layouts."""
@@ -91,7 +97,7 @@ class Batch:
             graph = self.importer(self.types)
             arrange_weights(graph)
             return graph(*inputs)
-        outputs = self.map(lambda outputs, _: Results(stacked=outputs), inputs, (), threads).stacked
+        outputs = self.map(lambda outputs, _: Results(stacked=outputs), inputs, (), self.splits(threads)[0]).stacked
         return [ops.moveaxis(y, 0, axis) for y, axis in zip(outputs, self.output_axes, strict=True)]
 
     def imported(self, samples: int) -> Graph:

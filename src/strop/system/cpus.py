@@ -1,9 +1,20 @@
-"""How many processors this process may use, and the size of their caches."""
+"""How many processors this process may use, what they can do, and the size of their caches."""
 
+import importlib
 import math
 import os
 from functools import cache
 from pathlib import Path
+
+# NumPy's names for features, where LLVM has another.
+_FEATURE_NAMES = {
+    "FMA3": "fma",
+    "SSE41": "sse4.1",
+    "SSE42": "sse4.2",
+    "ASIMD": "neon",
+    "ASIMDDP": "dotprod",
+    "NEON": "",
+}
 
 _CGROUPS = Path("/sys/fs/cgroup")
 
@@ -26,6 +37,13 @@ def cpu_quota(root: Path, membership: str) -> float:
                 if allowed.isdigit():
                     quota = min(quota, int(allowed) / int(period))
     return quota
+
+
+@cache
+def processor_features() -> frozenset[str]:
+    """In LLVM's spelling. NumPy has already asked the processor, and whether the system saves its registers."""
+    found = importlib.import_module("numpy._core._multiarray_umath").__cpu_features__
+    return frozenset(_FEATURE_NAMES.get(name, name.lower()) for name, present in found.items() if present)
 
 
 @cache

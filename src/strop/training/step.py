@@ -99,7 +99,7 @@ class Problem:
             return Results(summed=[*metrics, *gradients])
 
         targets = [ops.moveaxis(y, axis, 0) for y, axis in zip(self._targets, self.target_axes, strict=True)]
-        totals = self.batch.map(piece, self._inputs, targets, self.threads).summed
+        totals = self.batch.map(piece, self._inputs, targets, self.batch.splits(self.threads, weights)[0]).summed
         cut = len(totals) - len(weights)
         return totals[:cut], totals[cut:]
 

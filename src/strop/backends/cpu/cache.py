@@ -20,9 +20,8 @@ _DIGEST_BYTES = 32
 class KernelCache:
     """With no usable folder, it remembers nothing and Strop compiles each time."""
 
-    def __init__(self, limit: int = LIMIT_BYTES) -> None:
-        root = Path(os.environ.get("STROP_CACHE") or platformdirs.user_cache_dir("strop"))
-        self.folder = private_folder(root / "kernels")
+    def __init__(self, root: str | None, limit: int = LIMIT_BYTES) -> None:
+        self.folder = private_folder(Path(root or platformdirs.user_cache_dir("strop")) / "kernels")
         self.limit = limit
         self._unchecked = limit  # bytes written since the folder's size was last looked at
 

@@ -80,11 +80,12 @@ class CursorField(_Words):
 
 # The pool is a row of these many words for each thread. Thread 0's holds the barrier; each field has its own line.
 ROW = 32
-ARRIVED, GENERATION = 0, 16
-STATE, WORK, NUMBER, SEMAPHORE = 0, 1, 2, 16
+ARRIVED, GENERATION, PATIENCE = 0, 16, 24
+STATE, WORK, NUMBER, LEADER, SEMAPHORE = 0, 1, 2, 3, 16
 SPINNING, BUSY, ASLEEP = range(3)
-# How often a thread looks before it sleeps, or at a barrier yields: some hundreds of microseconds.
-PATIENCE = 1 << 14
+# How often a thread looks before it sleeps, or at a barrier yields: some hundreds of microseconds. But if a worker finds
+# itself on the leader's processor, then whoever spins is holding up the very thread that it waits for.
+PATIENT, CROWDED = 1 << 14, 1
 
 # Flush-to-zero and denormals-are-zero, with every exception masked. x86 takes a slow path for each denormal.
 _FAST_FLOATS = 0x9FC0
@@ -137,18 +138,23 @@ def _exchange_if(code: Builder, word: Pointer, old: int, new: Reg | int) -> Reg:
     return code.emit(f"extractvalue {{i64, i1}} {pair.name}, 0", INT64).equals(old)
 
 
-def _spin(code: Builder, word: Pointer, unchanged: Reg | int) -> Reg:
+def _spin(code: Builder, pool: Pointer, word: Pointer, unchanged: Reg | int) -> Reg:
     """Watch a word for a while. Returns whether it is still unchanged."""
+    patience = _peek(code, code.offset(pool, PATIENCE))
 
     def look(values: list[Reg]) -> tuple[Reg, list[Reg]]:
         if code.target.is_x86:
             code.call("llvm.x86.sse2.pause", None)
         else:
             code.call("llvm.aarch64.isb", None, code.constant(15, INT32))
-        return _peek(code, word).equals(unchanged) & (values[0] < PATIENCE), [values[0] + 1]
+        return _peek(code, word).equals(unchanged) & (values[0] < patience), [values[0] + 1]
 
     code.repeat([code.constant(0)], look)
     return _peek(code, word).equals(unchanged)
+
+
+def _processor(code: Builder) -> Reg:
+    return code.convert("sext", code.call(threads.PROCESSOR, (INT32, 1)), INT64)
 
 
 def _barrier(code: Builder) -> None:
@@ -162,7 +168,7 @@ def _barrier(code: Builder) -> None:
             _atomic(code, "add", generation, 1)
 
         def wait(_: list[Reg]) -> tuple[Reg, list[Reg]]:
-            waiting = _spin(code, generation, current)
+            waiting = _spin(code, pool, generation, current)
             with code.when(waiting):  # someone has lost their processor; offer ours
                 code.call(threads.YIELD, (INT32, 1))
             return waiting, []
@@ -266,15 +272,18 @@ def _work(code: Builder) -> None:
 def _serve(code: Builder) -> None:
     """A worker's life: spin for a while, then sleep, until there is a job."""
     with code.function("serve", INT64) as (row,):
-        state = code.offset(row, STATE)
+        state, pool = code.offset(row, STATE), code.offset(row, code.read(row, NUMBER) * -ROW)
 
         def sleep(_: list[Reg]) -> tuple[Reg, list[Reg]]:
             return code.call(threads.WAIT, (INT32, 1), code.offset(row, SEMAPHORE)).differs(0), []
 
         def turn(_: list[Reg]) -> tuple[Reg, list[Reg]]:
-            with code.when(_spin(code, state, SPINNING)), code.when(_exchange_if(code, state, SPINNING, ASLEEP)):
+            with code.when(_spin(code, pool, state, SPINNING)), code.when(_exchange_if(code, state, SPINNING, ASLEEP)):
                 code.repeat([], sleep)
             _atomic(code, "xchg", state, SPINNING)
+            patience = code.select(_processor(code).equals(code.read(row, LEADER)), CROWDED, PATIENT)
+            with code.when(patience.differs(code.read(pool, PATIENCE))):
+                code.write(pool, PATIENCE, patience)
             code.call("work", None, code.pointer(code.read(row, WORK), INT64), code.read(row, NUMBER))
             return code.constant(0).equals(0), []
 
@@ -289,6 +298,7 @@ def _launch(code: Builder) -> None:
         def wake(worker: Reg) -> None:
             row = code.offset(pool, worker * ROW)
             code.write(row, WORK, code.address(job))
+            code.write(row, LEADER, _processor(code))
             with code.when(_atomic(code, "xchg", code.offset(row, STATE), BUSY).equals(ASLEEP)):
                 code.call(threads.WAKE, (INT32, 1), code.offset(row, SEMAPHORE))
 

@@ -3,41 +3,29 @@
 from __future__ import annotations
 
 import hashlib
-import itertools
 import os
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-import llvmlite.binding as llvm
+import llvmlite
 
 from strop.backends.cpu.builder import Builder
 from strop.backends.cpu.cache import KernelCache
+from strop.backends.cpu.linker import Code
 from strop.backends.cpu.targets import Target
 
 # LLVM is not re-entrant, and a child must not be forked in the middle of a call into it.
 _lock = threading.RLock()
 os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
-_numbers = itertools.count()
-
-
-class Code:
-    """Loaded functions. They stay in memory for as long as this object lives."""
-
-    def __init__(self, library: Any, names: Sequence[str]) -> None:
-        self._library = library
-        self.addresses: dict[str, int] = {name: library[name] for name in names}
-
 
 _loaded: weakref.WeakValueDictionary[Hashable, Code] = weakref.WeakValueDictionary()
 
 
-def load(
-    target: Target, generate: Callable[..., None], *arguments: Hashable, names: Sequence[str] = ("kernel",)
-) -> Code:
+def load(target: Target, generate: Callable[..., None], *arguments: Hashable) -> Code:
     """The functions that `generate(builder, *arguments)` defines."""
     recipe = (target, generate.__name__, arguments)
     with _lock:
@@ -51,44 +39,37 @@ def load(
                 generate(builder, *arguments)
                 image = compile_module(builder)
                 disk.put(key, image)
-            library = llvm.JITLibraryBuilder().add_object_img(image).add_current_process()
-            for name in names:
-                library.export_symbol(name)
-            code = _loaded[recipe] = Code(library.link(_linker(target), f"strop{next(_numbers)}"), names)
+            code = _loaded[recipe] = Code(image)
         return code
 
 
 def compile_module(builder: Builder) -> bytes:
-    with llvm.parse_assembly(str(builder)) as module:
+    """An object file. Only this needs LLVM."""
+    import llvmlite.binding as llvm
+
+    with llvm.create_context() as context, llvm.parse_assembly(str(builder), context) as module:
         module.verify()
-        return bytes(machine(builder.target).emit_object(module))
+        return bytes(_machine(builder.target).emit_object(module))
 
 
 @cache
-def machine(target: Target) -> Any:
+def _machine(target: Target) -> Any:
+    import llvmlite.binding as llvm
+
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    features = ",".join("+" + name for name in target.features.split())
-    return llvm.Target.from_triple(target.triple).create_target_machine(
-        "generic" if not target.is_x86 else "x86-64", features, opt=2, reloc="pic", codemodel="small"
-    )
-
-
-@cache
-def _linker(target: Target) -> Any:
-    linker = llvm.create_lljit_compiler(machine(target), use_jit_link=True)
-    linker._owned = True  # never freed: workers may still be spinning in its code while Python shuts down
-    return linker
+    processor, features = "x86-64" if target.is_x86 else "generic", ",".join("+" + x for x in target.features.split())
+    return llvm.Target.from_triple(target.triple).create_target_machine(processor, features, 2, "pic", "small")
 
 
 @cache
 def _disk(setting: str | None) -> KernelCache:
-    return KernelCache()
+    return KernelCache(setting)
 
 
 @cache
 def _generator_version() -> str:
-    """Changes with LLVM, with Python's object layout, and with any source that shapes the code."""
+    """Changes with LLVM (each llvmlite brings its own), Python's object layout, and any source that shapes code."""
     package = Path(__file__).parents[2]
     sources = [
         *sorted(Path(__file__).parent.glob("*.py")),
@@ -96,4 +77,4 @@ def _generator_version() -> str:
         package / "graph/reduction.py",
     ]
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
-    return f"{digest} {llvm.llvm_version_info} {object.__basicsize__} {tuple.__basicsize__}"
+    return f"{digest} {llvmlite.__version__} {object.__basicsize__} {tuple.__basicsize__}"

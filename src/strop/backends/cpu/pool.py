@@ -26,7 +26,7 @@ class Pool:
     """One team at a time uses the workers: whoever holds `lock`."""
 
     def __init__(self, target: Target) -> None:
-        code = jit.load(target, driver.driver, names=("launch", "serve"))
+        code = jit.load(target, driver.driver)
         self._serve = code.addresses["serve"]
         self.launch = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.py_object)(code.addresses["launch"])
         words = np.zeros((MAX_THREADS + 1) * driver.ROW, np.int64)
@@ -40,6 +40,7 @@ class Pool:
         self.lock = threading.Lock()
         self.threads = 1
         self._rows[0] = 0
+        self._rows[0, driver.PATIENCE] = driver.PATIENT
 
     def grow(self, threads: int) -> None:
         if threads > MAX_THREADS:

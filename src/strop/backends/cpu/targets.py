@@ -6,9 +6,8 @@ import os
 from functools import cache
 from typing import NamedTuple
 
-import llvmlite.binding as llvm
-
 from strop.errors import StropError
+from strop.system.cpus import processor_features
 
 
 class Target(NamedTuple):
@@ -29,7 +28,7 @@ _X86, _ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 
 # Best first.
 TARGETS = (
-    Target("avx512", _X86, "avx512f avx512vl avx512bw avx512dq avx2 fma f16c bmi2", 64, 32, masks=True, spare=1),
+    Target("avx512", _X86, "avx512f avx512vl avx512bw avx512dq avx2 fma f16c", 64, 32, masks=True, spare=1),
     Target("avx2", _X86, "avx2 fma f16c", 32, 16, masks=True, spare=1),
     Target("sse", _X86, "sse4.1 sse4.2", 16, 16, masks=False, spare=2),
     Target("neon", _ARM, "neon", 16, 32, masks=False, spare=4),
@@ -38,9 +37,7 @@ TARGETS = (
 
 @cache
 def usable_targets() -> tuple[Target, ...]:
-    machine = llvm.get_process_triple().split("-")[0]
-    present = {name for name, has in llvm.get_host_cpu_features().items() if has} | {"neon"}  # every aarch64 has it
-    return tuple(t for t in TARGETS if t.triple.startswith(machine) and present.issuperset(t.features.split()))
+    return tuple(target for target in TARGETS if processor_features().issuperset(target.features.split()))
 
 
 def choose_target() -> Target:
