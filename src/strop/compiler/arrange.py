@@ -8,8 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from strop.graph.core import Graph, Primitive, Value, Variable
+from strop.graph.elementwise import Cast
 from strop.graph.indexing import Gather
 from strop.graph.matmul import MatMul
+from strop.graph.quantization import is_rounding
 from strop.graph.scan import Scan
 from strop.graph.types import Array
 from strop.graph.window import Conv, ConvTranspose
@@ -61,6 +63,8 @@ def _reads(graph: Graph, given: Mapping[Value, _View]) -> Iterator[tuple[Primiti
             views[node.outputs[0]] = _View(primitive, stored, stored)
         elif primitive.is_view and read:
             views[node.outputs[0]] = read[0].through(primitive)
+        elif 0 in read and (isinstance(primitive, Cast) or is_rounding(node)):
+            views[node.outputs[0]] = read[0]  # what is computed element by element keeps its operand's order
         elif isinstance(primitive, Scan):
             takes = primitive.operands(range(len(node.inputs)))
             inside = {at: read[at] for at in takes.shared if at in read}

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from strop.compiler.patterns import operands_of, unbroadcast
+from strop.compiler.reals import without_rounding
 from strop.compiler.recognise import recognise
 from strop.compiler.simplify import simplify
 from strop.graph.composites import Clip, Normalize
@@ -48,7 +49,7 @@ def weight_layers(graph: Graph) -> list[Layer]:
         return fresh
 
     layers = []
-    for draft in _Survey(recognise(simplify(graph))).drafts:
+    for draft in _Survey(recognise(simplify(without_rounding(graph)))).drafts:
         weights, biases = claim(draft.weights), claim(draft.biases)
         if weights or biases:
             layers.append(Layer(draft.name or (weights + biases)[0].name, draft.kind, weights, biases))

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from strop.errors import UnsupportedError
+from strop.formats.quantized import Quantization
 from strop.graph.core import Graph, Input, Value, Variable
 from strop.graph.types import Array, DType, TensorType
 
@@ -30,6 +31,7 @@ class ModelFile(ABC):
     outputs: Sequence[TensorInfo]
     weights: dict[str, Variable]  # every stored parameter, in the file's names and layouts
     labels: list[str] | None  # the classes' names, if the file has them
+    quantization: Quantization | None = None
 
     @abstractmethod
     def graph(self, types: Sequence[TensorType]) -> Graph:
@@ -38,6 +40,10 @@ class ModelFile(ABC):
         Each input is an `Input` with the name that it has in `inputs`; `contents` tells them from a loop's by that.
         What the format knows must not be trained, such as running statistics, is read through `stop_gradient`.
         """
+
+    def real_graph(self, types: Sequence[TensorType]) -> Graph:
+        """What training differentiates: `graph` on the master weights, with real values in place of integers."""
+        return self.graph(types)
 
     @abstractmethod
     def replace_head(self, classes: int, labels: list[str] | None, types: Sequence[TensorType]) -> None:

@@ -13,6 +13,7 @@ from strop.graph.core import Graph, Node, Value, Variable
 from strop.graph.elementwise import Elementwise, Pointwise
 from strop.graph.matmul import MatMul
 from strop.graph.movement import Broadcast, Reshape, Transpose
+from strop.graph.quantization import is_measured, is_rounding
 from strop.graph.reduction import Reduce
 from strop.graph.types import Array, Shape, replace_axis
 from strop.graph.window import Conv, Pool
@@ -97,13 +98,13 @@ def _follow_forward(head: Head, node: Node, position: int, earlier: set[Value], 
         axis = _same_axis(x.shape, axis, result.shape)
     elif not isinstance(primitive, AlongAxes) and not (isinstance(primitive, Pool) and axis == x.ndim - 1):
         axis = primitive.carry_axis(position, axis, [each.type for each in node.inputs])
-    if axis is None or not earlier.isdisjoint(node.inputs):
+    if axis is None or any(each in earlier and not is_measured(each) for each in node.inputs):
         raise StropError(f"Node {node} depends on the width of the last layer, {head.layer}.", remedy=_REMEDY)
     head.results[result] = axis
     if isinstance(primitive, Pointwise):
         neutral = 1 if primitive in (Elementwise("multiply"), Elementwise("divide")) else 0
         for other in node.inputs:
-            if other not in after:
+            if other not in after and not is_measured(other):
                 _follow_back(head, other, axis, neutral)
 
 
@@ -120,6 +121,9 @@ def _follow_back(head: Head, x: Value, axis: int | None, fill: float | None) -> 
             return
         if x.scalar is not None:
             return
+        if is_rounding(x.node):
+            x = x.node.inputs[0]
+            continue
         if len(sources) != 1 or not isinstance(primitive, Reshape | Transpose | Broadcast | Pointwise):
             break
         (source,) = sources

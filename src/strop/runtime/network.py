@@ -22,8 +22,8 @@ from strop.runtime.axes import (
     require_ranks,
     require_shapes,
 )
-from strop.runtime.batch import Batch, FreeBatch, VectorizedBatch
-from strop.runtime.cache import Cache
+from strop.runtime.batch import Batch, FreeBatch, Importer, VectorizedBatch
+from strop.runtime.cache import Cache, building
 from strop.runtime.objects import compile_imported, holds_objects
 from strop.runtime.segments import SampleBySample, Segmented
 from strop.runtime.tensors import TensorsInfo, show_shape
@@ -37,20 +37,49 @@ EXAMPLE_LENGTHS = (32, 224, 256, 512, 1)
 class Network:
     """All that is derived from a file's structure. A change to that structure gets a new `Network`."""
 
-    def __init__(self, file: ModelFile, backend: Backend) -> None:
+    def __init__(self, file: ModelFile, backend: Backend, importer: Importer | None = None) -> None:
         self.file = file
+        self._importer = importer or file.graph
         self.backend = backend
         self.inputs = TensorsInfo(file.inputs)
+        self.inputs.grids = file.quantization.inputs if file.quantization else {}
         self.outputs = TensorsInfo(file.outputs)
         self.programs: Cache[Executable] = Cache(PROGRAMS_KEPT)
         self._graphs: Cache[Graph] = Cache(GRAPHS_KEPT)
+        self._revision = 0
+
+    @cached_property
+    def scoring(self) -> Network:
+        """For evaluation: the file as it runs, with its outputs as real values."""
+        quantization = self.file.quantization
+        if quantization is None:
+            return self
+        return Network(self.file, self.backend, lambda types: quantization.with_real_outputs(self.file.graph(types)))
+
+    @cached_property
+    def training(self) -> Network:
+        return Network(self.file, self.backend, self.file.real_graph) if self.file.quantization else self
+
+    def settle(self) -> bool:
+        """Bring a quantised file's integers up to date. Returns whether that outdated this network's programs."""
+        quantization = self.file.quantization
+        if quantization is None or not (quantization.stale or quantization.revision != self._revision):
+            return False
+        with building:
+            quantization.settle()
+            outdated = quantization.revision != self._revision
+            if outdated:
+                self.programs, self._graphs = Cache(PROGRAMS_KEPT), Cache(GRAPHS_KEPT)
+                self._revision = quantization.revision
+        return outdated
 
     def run(self, arrays: Sequence[Array]) -> list[Array]:
+        self.settle()
         shapes = tuple([array.shape for array in arrays])
         return self.programs.get(shapes, self._compile, shapes)(*arrays)
 
     def graph(self, types: Sequence[TensorType]) -> Graph:
-        return self._graphs.get(tuple(types), lambda: recognise(simplify(self.file.graph(types))))
+        return self._graphs.get(tuple(types), lambda: recognise(simplify(self._importer(types))))
 
     def sample_axes(self, shapes: Sequence[Shape]) -> SampleAxes:
         require_ranks(self.inputs, shapes)

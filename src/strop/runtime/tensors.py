@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 
 from strop.errors import ShapeError, StropError
 from strop.formats.base import TensorInfo
+from strop.formats.quantized import Grid
 from strop.graph.types import Array, DType
 
 
 class TensorsInfo(tuple[TensorInfo, ...]):
     """A model's inputs or outputs in file order, each a named tuple (name, dtype, shape). A free axis is None."""
 
-    __slots__ = ()
+    grids: Mapping[int, Grid] = MappingProxyType({})  # of the quantised ones, by position
 
     @property
     def names(self) -> list[str]:
@@ -25,7 +27,18 @@ class TensorsInfo(tuple[TensorInfo, ...]):
         """`values` as arrays that a program can read. Their shapes are checked later, when it is built."""
         if len(values) != len(self):
             raise ShapeError(f"The model's inputs are {self.names}, but {len(values)} were given.")
+        if self.grids:
+            values = [self._quantized(at, value) for at, value in enumerate(values)]
         return [as_array(value, info.dtype, info.name) for value, info in zip(values, self, strict=True)]
+
+    def _quantized(self, at: int, value: Any) -> Array:
+        """Floats given to a quantised input are real values; integers are its codes."""
+        array = as_numbers(value, self[at].name)
+        if at not in self.grids or array.dtype.kind != "f":
+            return array
+        if np.isnan(array.max(initial=0)):
+            raise ShapeError(f"{self[at].name!r} is quantised, so it cannot hold NaN.")
+        return self.grids[at].encode(array)
 
 
 def in_order(given: Any, names: Sequence[str], what: str) -> Sequence[Any]:

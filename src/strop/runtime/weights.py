@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from strop.errors import ShapeError, StropError
@@ -34,6 +35,9 @@ class Weights(Mapping[str, Array]):
         array = as_array(contents, variable.value.dtype, name)
         if array.shape != variable.value.shape:
             raise ShapeError(f"Weight {name!r} has the shape {list(variable.value.shape)}, not {list(array.shape)}.")
+        quantization = self._file.quantization
+        if quantization and name in quantization.weights and not np.isfinite(array).all():
+            raise ShapeError(f"Weight {name!r} is quantised, so it cannot hold NaN or infinity.")
         with building:  # a build may be moving this weight
             variable.assign(array)
 

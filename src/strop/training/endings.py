@@ -5,10 +5,12 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+from strop.compiler.reals import without_rounding
 from strop.graph.composites import LogSoftmax, Softmax
 from strop.graph.core import Graph, Value
 from strop.graph.elementwise import Elementwise
 from strop.graph.movement import Reshape
+from strop.graph.quantization import is_rounding
 
 
 class Ending(NamedTuple):
@@ -16,6 +18,7 @@ class Ending(NamedTuple):
 
     result: Value
     views: Graph
+    rounded: bool = False  # whether the output is quantised on the way
 
     @property
     def is_softmax(self) -> bool:
@@ -57,10 +60,15 @@ class Ending(NamedTuple):
 
 
 def ending_of(output: Value) -> Ending:
+    """Probabilities that a file rounds to 8 bits are read from before the rounding, where small ones are not yet 0."""
     result = output
-    while result.node.primitive.is_view:
-        (result,) = result.node.inputs
-    return Ending(result, Graph([result], [output]))
+    while result.node.primitive.is_view or is_rounding(result.node):
+        result = result.node.inputs[0]
+    views = Graph([result], [output])
+    if not any(map(is_rounding, views.nodes)):
+        return Ending(result, views)
+    ending = Ending(result, without_rounding(views), rounded=True)
+    return ending if ending.is_softmax or ending.is_sigmoid else Ending(output, Graph([output], [output]))
 
 
 def _reshaped_axis(before: Value, after: Value, axis: int) -> int | None:

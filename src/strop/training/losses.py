@@ -66,7 +66,8 @@ def cross_entropy(output: Value, target: Value) -> Score:
         scores = ending.log_probabilities() if ending.is_softmax else ops.log_softmax(output, axis)
         # A masked class has a score of minus infinity, and zero times that is NaN.
         losses = -ops.sum(ops.where(wanted > 0, wanted * scores, 0), axis)
-    return Score(losses, ops.equal(ops.argmax(scores, axis, keepdims=True).astype(truth.dtype), truth), labels)
+    ranked = output if ending.rounded else scores  # rounding makes ties, and the file's users will meet them
+    return Score(losses, ops.equal(ops.argmax(ranked, axis, keepdims=True).astype(truth.dtype), truth), labels)
 
 
 def binary_cross_entropy(output: Value, target: Value) -> Score:

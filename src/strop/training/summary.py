@@ -21,7 +21,7 @@ from strop.training.step import OptimizerState, Problem
 
 def summarise(model: Model, train: str | Sequence[str] = "all", batch_size: int = 32) -> dict[str, Any]:
     """Plain data, ready for JSON. If no step can be planned, `step` is None and `obstacle` says why."""
-    network = model.network
+    network = model.network.training
     selection = Selection(train, model.weights)
     stored = network.file.weights.values()
     summary: dict[str, Any] = {

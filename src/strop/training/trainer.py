@@ -26,6 +26,7 @@ from strop.training.faults import require_finite_inputs
 from strop.training.intake import as_target, checked_examples
 from strop.training.objective import LossSetting, Objective
 from strop.training.optimizers import Adam, Optimizer
+from strop.training.ranges import STEPS_BETWEEN_LOOKS, RangeWatch
 from strop.training.selection import Selection
 from strop.training.step import OptimizerState, Problem
 
@@ -78,6 +79,7 @@ class Trainer:
         self._objective = Objective(self._loss, self._network.outputs.names)
         self._state = OptimizerState(self.optimizer)
         self._programs: Cache[Executable] = Cache(PROGRAMS_KEPT)
+        self._watches: Cache[RangeWatch] = Cache(PROGRAMS_KEPT)
 
     @property
     def learning_rate(self) -> float:
@@ -169,25 +171,39 @@ class Trainer:
     def _run(self, inputs: Sequence[Any], targets: Sequence[Any], rate: float | None) -> list[float]:
         """One batch's mean loss and any count of hits, from one call. With a `rate`, that call is a training step."""
         arrays = self._arrays(inputs, targets)
-        key = (rate is None, *[(array.shape, array.dtype) for array in arrays])
+        key = (self._revision() if rate is None else None, *[(array.shape, array.dtype) for array in arrays])
         program = self._programs.get(key, self._compile, arrays, rate is not None)
         if rate is not None:
             arrays.append(np.array(self.optimizer.coefficients(rate, self._state.steps + 1), FLOAT32))
         metrics: list[float] = program(*arrays)[0].tolist()
         if rate is not None and math.isfinite(metrics[0]):
             self._state.steps += 1
+            if self._network.file.quantization and self._state.steps % STEPS_BETWEEN_LOOKS == 0:
+                self._watches.get(key, self._watch, arrays[:-1]).look(arrays[: len(inputs)])
         return metrics
+
+    def _revision(self) -> int:
+        """Evaluation runs a quantised file as it would be saved, and its programs hold that file's scales."""
+        self._network.scoring.settle()
+        quantization = self._network.file.quantization
+        return quantization.revision if quantization else 0
+
+    def _watch(self, arrays: Sequence[Array]) -> RangeWatch:
+        problem, network = self._problem(arrays), self._network
+        assert network.file.quantization is not None
+        trained = self._selection.variables(problem.scored)
+        return RangeWatch(network.file.quantization, problem.batch, trained, network.backend)
 
     def _arrays(self, inputs: Sequence[Any], targets: Sequence[Any]) -> list[Array]:
         return [*self._network.inputs.conform(inputs), *map(as_target, targets, self._objective.names)]
 
-    def _problem(self, arrays: Sequence[Array]) -> Problem:
-        cut = len(self._input_names)
-        batch = self._network.batch([each.shape for each in arrays[:cut]])
+    def _problem(self, arrays: Sequence[Array], training: bool = True) -> Problem:
+        cut, network = len(self._input_names), self._network.training if training else self._network.scoring
+        batch = network.batch([each.shape for each in arrays[:cut]])
         return Problem(batch, self._objective, arrays[cut:], self._network.backend.threads)
 
     def _compile(self, arrays: Sequence[Array], training: bool) -> Executable:
-        problem, backend = self._problem(arrays), self._network.backend
+        problem, backend = self._problem(arrays, training), self._network.backend
         if not training:
             return backend.compile(problem.evaluation())
         if self._own_recipe and not self._state.moments:
@@ -213,7 +229,7 @@ class Trainer:
             raise StropError(f"Cannot use a {type(data).__name__} as data.", remedy="Pass a pair (x, y) or a path.")
         inputs, targets = self._split(*data)
         with building:
-            return checked_examples(self._network, self._objective, inputs, targets)
+            return checked_examples(self._network.scoring, self._objective, inputs, targets)
 
     def _refuse(self, examples: Examples, rows: Array, training: bool = True) -> NoReturn:
         require_finite_inputs(examples, rows)

@@ -7,12 +7,15 @@ from typing import NamedTuple
 
 from onnx import ModelProto, ValueInfoProto
 
+from strop.compiler.integers import use_integers
+from strop.compiler.reals import use_reals
 from strop.errors import UnsupportedError
 from strop.formats.base import ModelFile, TensorInfo
 from strop.formats.head import find_head
 from strop.formats.onnx.external import ExternalData, is_external
 from strop.formats.onnx.importer import Block, Parser, within
 from strop.formats.onnx.protos import leave_training_mode, read_model, stored_tensors
+from strop.formats.onnx.quantized import QuantizedTensors, is_quantized
 from strop.formats.onnx.surgery import resize_head
 from strop.formats.onnx.tensors import decode, describe, fill, hollow
 from strop.formats.onnx.weights import find_copies, find_settings, may_be_weight, untie, with_copies
@@ -27,6 +30,14 @@ class _Contents(NamedTuple):
     skeleton: bytes  # the serialised model, with hollow tensors
     main: Block
     stored: dict[str, Value]  # a variable or a constant for each of those tensors, and for each copy of one
+    quantized: QuantizedTensors | None = None
+
+    def current(self) -> "_Contents":
+        """With the quantised tensors as they would be saved now."""
+        return self._replace(stored=self.stored | self.quantized.current()) if self.quantized else self
+
+    def for_training(self) -> "_Contents":
+        return self._replace(stored=self.stored | self.quantized.for_training()) if self.quantized else self
 
     def build(self, types: Sequence[TensorType]) -> tuple[Graph, dict[str, Value]]:
         inputs = [Input(each, name)() for each, name in zip(types, self.main.inputs, strict=True)]
@@ -34,9 +45,7 @@ class _Contents(NamedTuple):
         return Graph(inputs, [values[name] for name in self.main.outputs]), values
 
     def read(self, name: str) -> Array:
-        primitive = self.stored[name].node.primitive
-        assert isinstance(primitive, Variable | Constant)
-        return primitive.read() if isinstance(primitive, Variable) else primitive.array
+        return Graph([], [self.stored[name]]).evaluate()[0]
 
 
 class OnnxFile(ModelFile):
@@ -64,7 +73,10 @@ class OnnxFile(ModelFile):
             stored[name] = Variable(name, array).value if is_weight else Constant(array)()
         for tensor in tensors.values():
             hollow(tensor)
-        return _Contents(model.SerializeToString(), main, stored)
+        contents = _Contents(model.SerializeToString(), main, stored)
+        if not is_quantized(model):
+            return contents
+        return contents._replace(quantized=QuantizedTensors(model, stored, contents.read)).current()
 
     def _adopt(self, model: ModelProto, contents: _Contents) -> None:
         self._contents = contents
@@ -72,20 +84,33 @@ class OnnxFile(ModelFile):
         self.outputs = [_declared("output", each) for each in model.graph.output]
         primitives = (value.node.primitive for value in contents.stored.values())
         self.weights = {each.name: each for each in primitives if isinstance(each, Variable)}
+        self.quantization = contents.quantized.quantization if contents.quantized else None
+        if self.quantization:
+            self.weights |= {name: each.master for name, each in self.quantization.weights.items()}
         self.labels = _read_labels(model)
 
     def graph(self, types: Sequence[TensorType]) -> Graph:
         with within(str(self.path)):
-            return self._contents.build(types)[0]
+            graph = self._contents.current().build(types)[0]
+        return use_integers(graph) if self.quantization else graph
+
+    def real_graph(self, types: Sequence[TensorType]) -> Graph:
+        with within(str(self.path)):
+            graph = self._contents.for_training().build(types)[0]
+        return use_reals(self.quantization.with_real_outputs(graph)) if self.quantization else graph
 
     def replace_head(self, classes: int, labels: list[str] | None, types: Sequence[TensorType]) -> None:
         with within(f"Cannot replace the head of {self.path}"):
-            graph, values = self._contents.build(types)
+            graph, values = self._contents.for_training().build(types)
             head = find_head(graph)
             model = ModelProto.FromString(self._contents.skeleton)
             rewritten = resize_head(model, head, classes, values)
+            current = self._contents.current()
+            if current.quantized:
+                fresh = {variable.name: array for variable, array in head.fresh(classes).items()}
+                rewritten |= current.quantized.store_fresh(model, fresh)
             _write_labels(model, labels)
-            kept = {name: value for name, value in self._contents.stored.items() if name not in rewritten}
+            kept = {name: value for name, value in current.stored.items() if name not in rewritten}
             contents = self._take_apart(model, kept)
             head.check(graph, contents.build(types)[0], classes)
         self._adopt(model, contents)
@@ -93,7 +118,7 @@ class OnnxFile(ModelFile):
     def save(self, path: Path) -> None:
         if path.suffix.lower() != ".onnx":
             raise UnsupportedError(f"Cannot save an ONNX model as {path}.", remedy="Give it a name that ends in .onnx.")
-        model, read = ModelProto.FromString(self._contents.skeleton), self._contents.read
+        model, read = ModelProto.FromString(self._contents.skeleton), self._contents.current().read
         copies = find_copies(model).items()
         untie(model, {name for name, source in copies if read(name).tobytes() != read(source).tobytes()})
         tensors = stored_tensors(model.graph)

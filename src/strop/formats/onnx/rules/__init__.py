@@ -7,6 +7,8 @@ from strop.formats.onnx.rules import (  # noqa: F401
     indexing,
     norms,
     products,
+    quantized,
+    quantized_microsoft,
     recurrent,
     reductions,
     resize,

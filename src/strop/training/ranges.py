@@ -1,0 +1,60 @@
+"""Widening the grids of a quantised model's activations as training makes them outgrow their ranges."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from strop.compiler.backend import Backend, Program
+from strop.formats.quantized import Grid, Quantization
+from strop.graph import ops
+from strop.graph.core import Graph, Input, Value, Values, Variable
+from strop.graph.quantization import FakeQuantize
+from strop.graph.scan import Results
+from strop.graph.types import Array
+from strop.runtime.batch import Batch
+
+# A look costs one forward pass, so about 2% of the steps between two looks.
+STEPS_BETWEEN_LOOKS = 16
+# A file's own range leaves a few values outside. And a network may lean on its clipping, so it gets time to adapt.
+TOLERATED, MOST_GROWTH = 1.1, 1.5
+
+
+class RangeWatch:
+    """Measures one batch's activations. Those that no trained weight affects keep their grids, and so their bytes."""
+
+    def __init__(self, quantization: Quantization, batch: Batch, trained: Sequence[Variable], backend: Backend) -> None:
+        self._quantization, self._trained = quantization, trained
+        self._grids = list(self._demands(batch.example.outputs))
+        if self._grids:
+            inputs = [Input(each)() for each in batch.types]
+            demands = batch.map(self._piece, inputs, (), batch.splits(backend.threads)[0]).stacked[0]
+            self._program = backend.compile(Program(Graph(inputs, [ops.max(demands, 0)])))
+
+    def look(self, inputs: Sequence[Array]) -> None:
+        for grid, demand in zip(self._grids, self._program(*inputs)[0] if self._grids else (), strict=True):
+            if np.isfinite(demand) and demand > TOLERATED * grid.scale:
+                self._quantization.widen(grid, min(demand / grid.scale, MOST_GROWTH))
+
+    def _piece(self, outputs: Values, _: Sequence[Value]) -> Results[Value]:
+        demands = self._demands(outputs)
+        row = ops.stack([ops.max(ops.stack(demands[grid])) for grid in self._grids])
+        return Results(stacked=[ops.broadcast_to(row, (outputs[0].shape[0], row.size))])
+
+    def _demands(self, outputs: Values) -> dict[Grid, list[Value]]:
+        """For each grid that may move, the scales that its tensors call for."""
+        graph = Graph([], outputs)
+        movable = {grid.live_scale: grid for grid in self._quantization.activations if grid.movable}
+        affected = graph.downstream(each.value for each in self._trained)
+        demands: dict[Grid, list[Value]] = {}
+        for node in graph.nodes:
+            fake = node.primitive
+            if not isinstance(fake, FakeQuantize) or not fake.saturates or node.inputs[0] not in affected:
+                continue
+            x, scale, zero = node.inputs
+            for grid in filter(None, map(movable.get, [] if zero.scalar is None else Graph([], [scale]).variables)):
+                # With no room below zero, the grid is a ReLU.
+                sides = [(ops.max, fake.high - zero.scalar), (ops.min, fake.low - zero.scalar)]
+                demands.setdefault(grid, []).extend(end(x) / room for end, room in sides if room)
+        return demands

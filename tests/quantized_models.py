@@ -1,0 +1,69 @@
+"""Small float ONNX models, and what ONNX Runtime's own quantiser makes of them."""
+
+import logging
+
+import numpy as np
+from onnx_models import floats, ints, make_model, node, normal, write
+from onnxruntime import quantization as ort
+
+CLASSES = 4
+
+
+def pictures(count, seed=0):
+    """Noise, with one quarter of the picture brighter. The label says which."""
+    random = np.random.default_rng(seed)
+    x, y = random.normal(0, 0.5, (count, 3, 8, 8)).astype(np.float32), random.integers(0, CLASSES, count)
+    for picture, label in zip(x, y, strict=True):
+        picture[:, label // 2 * 4 :, label % 2 * 4 :][:, :4, :4] += 1
+    return x, y
+
+
+def convolutional(folder, batch="n", gemm=True):
+    """Every operator that the quantiser has an integer form for."""
+    head = [node("Gemm", "flat wd bd", "logits", transB=1)]
+    if not gemm:
+        head = [node("MatMul", "flat wd", "product"), node("Add", "product bd", "logits")]
+    nodes = [
+        node("Conv", "x w1 b1", "c1", pads=[1] * 4),
+        node("Relu", "c1", "r1"),
+        node("Conv", "r1 w2 b2", "c2", pads=[1] * 4, group=8),
+        node("LeakyRelu", "c2", "r2", alpha=0.2),
+        node("Add", "r1 r2", "sum"),
+        node("GlobalAveragePool", "sum", "squeezed"),
+        node("Sigmoid", "squeezed", "gate"),
+        node("Mul", "sum gate", "gated"),
+        node("MaxPool", "gated", "most", kernel_shape=[2, 2], strides=[2, 2]),
+        node("AveragePool", "gated", "mean", kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4),
+        node("Concat", "most mean", "both", axis=1),
+        node("Reshape", "both shape", "flat"),
+        *head,
+        node("Softmax", "logits", "y"),
+    ]
+    dense = normal(CLASSES, 256) / 16
+    stored = {"w1": normal(8, 3, 3, 3) / 5, "b1": normal(8) / 5, "w2": normal(8, 1, 3, 3) / 3, "b2": normal(8, seed=1)}
+    stored |= {"wd": dense if gemm else dense.T.copy(), "bd": floats(0.1, 0, -0.1, 0.2), "shape": ints(-1, 256)}
+    return write(make_model(nodes, {"x": [batch, 3, 8, 8]}, {"y": [batch, CLASSES]}, stored), folder, "float.onnx")
+
+
+class _Samples(ort.CalibrationDataReader):
+    def __init__(self, x):
+        self._feeds = iter([{"x": each[None]} for each in x])
+
+    def get_next(self):
+        return next(self._feeds, None)
+
+
+def statically(path, form, activations="QUInt8", weights="QInt8", **options):
+    logging.disable(logging.WARNING)
+    types = {"activation_type": ort.QuantType[activations], "weight_type": ort.QuantType[weights]}
+    result = path.with_name("static.onnx")
+    ort.quantize_static(path, result, _Samples(pictures(32, seed=9)[0]), ort.QuantFormat[form], **types, **options)
+    logging.disable(logging.NOTSET)
+    return result
+
+
+def dynamically(path, weights="QUInt8", **options):
+    logging.disable(logging.WARNING)
+    ort.quantize_dynamic(path, path.with_name("dynamic.onnx"), weight_type=ort.QuantType[weights], **options)
+    logging.disable(logging.NOTSET)
+    return path.with_name("dynamic.onnx")
