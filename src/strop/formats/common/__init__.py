@@ -1,0 +1,1 @@
+"""Operator logic that more than one format needs."""
