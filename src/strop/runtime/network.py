@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cached_property
 
@@ -23,8 +23,9 @@ from strop.runtime.axes import (
     require_shapes,
 )
 from strop.runtime.batch import Batch, FreeBatch, Importer, VectorizedBatch
-from strop.runtime.cache import Cache, building
+from strop.runtime.cache import Cache
 from strop.runtime.objects import compile_imported, holds_objects
+from strop.runtime.quantized import Following, settled_revision
 from strop.runtime.segments import SampleBySample, Segmented
 from strop.runtime.tensors import TensorsInfo, show_shape
 
@@ -46,7 +47,6 @@ class Network:
         self.outputs = TensorsInfo(file.outputs)
         self.programs: Cache[Executable] = Cache(PROGRAMS_KEPT)
         self._graphs: Cache[Graph] = Cache(GRAPHS_KEPT)
-        self._revision = 0
 
     @cached_property
     def scoring(self) -> Network:
@@ -60,26 +60,17 @@ class Network:
     def training(self) -> Network:
         return Network(self.file, self.backend, self.file.real_graph) if self.file.quantization else self
 
-    def settle(self) -> bool:
-        """Bring a quantised file's integers up to date. Returns whether that outdated this network's programs."""
-        quantization = self.file.quantization
-        if quantization is None or not (quantization.stale or quantization.revision != self._revision):
-            return False
-        with building:
-            quantization.settle()
-            outdated = quantization.revision != self._revision
-            if outdated:
-                self.programs, self._graphs = Cache(PROGRAMS_KEPT), Cache(GRAPHS_KEPT)
-                self._revision = quantization.revision
-        return outdated
+    def following(self, build: Callable[[], Executable]) -> Executable:
+        """The program that `build` makes from this file's graphs. For a quantised file it keeps up with training."""
+        return Following(self.file.quantization, build) if self.file.quantization else build()
 
     def run(self, arrays: Sequence[Array]) -> list[Array]:
-        self.settle()
         shapes = tuple([array.shape for array in arrays])
-        return self.programs.get(shapes, self._compile, shapes)(*arrays)
+        return self.programs.get(shapes, self._program, shapes)(*arrays)
 
     def graph(self, types: Sequence[TensorType]) -> Graph:
-        return self._graphs.get(tuple(types), lambda: recognise(simplify(self._importer(types))))
+        key = (settled_revision(self.file.quantization), *types)
+        return self._graphs.get(key, lambda: recognise(simplify(self._importer(types))))
 
     def sample_axes(self, shapes: Sequence[Shape]) -> SampleAxes:
         require_ranks(self.inputs, shapes)
@@ -143,6 +134,9 @@ class Network:
 
     def _types(self, shapes: Sequence[Shape]) -> tuple[TensorType, ...]:
         return tuple(TensorType(info.dtype, shape) for info, shape in zip(self.inputs, shapes, strict=True))
+
+    def _program(self, shapes: Sequence[Shape]) -> Executable:
+        return self.following(lambda: self._compile(shapes))
 
     def _compile(self, shapes: Sequence[Shape]) -> Executable:
         try:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 
-from strop.compiler.backend import Backend, Program
+from strop.compiler.backend import Backend, Executable, Program
 from strop.formats.quantized import Grid, Quantization
 from strop.graph import ops
 from strop.graph.core import Graph, Input, Value, Values, Variable
@@ -14,6 +16,8 @@ from strop.graph.quantization import FakeQuantize
 from strop.graph.scan import Results
 from strop.graph.types import Array
 from strop.runtime.batch import Batch
+from strop.runtime.cache import building
+from strop.runtime.network import Network
 
 # A look costs one forward pass, so about 2% of the steps between two looks.
 STEPS_BETWEEN_LOOKS = 16
@@ -21,18 +25,43 @@ STEPS_BETWEEN_LOOKS = 16
 TOLERATED, MOST_GROWTH = 1.1, 1.5
 
 
+def watching_ranges(
+    step: Executable, network: Network, batch: Batch, trained: Sequence[Variable], steps_done: Callable[[], int]
+) -> Executable:
+    """`step`, which takes the batch's inputs first, now and then followed by a look at a quantised model's ranges."""
+    quantization = network.file.quantization
+    if quantization is None:
+        return step
+    return _Watched(step, cache(lambda: RangeWatch(quantization, batch, trained, network.backend)), steps_done)
+
+
+@dataclass
+class _Watched(Executable):
+    step: Executable
+    watch: Callable[[], RangeWatch]
+    steps_done: Callable[[], int]
+
+    def __call__(self, *arrays: Array) -> list[Array]:
+        results = self.step(*arrays)
+        if (self.steps_done() + 1) % STEPS_BETWEEN_LOOKS == 0 and np.isfinite(results[0]).all():
+            with building:
+                self.watch().look(arrays)
+        return results
+
+
 class RangeWatch:
     """Measures one batch's activations. Those that no trained weight affects keep their grids, and so their bytes."""
 
     def __init__(self, quantization: Quantization, batch: Batch, trained: Sequence[Variable], backend: Backend) -> None:
-        self._quantization, self._trained = quantization, trained
+        self._quantization, self._trained, self._inputs = quantization, trained, len(batch.types)
         self._grids = list(self._demands(batch.example.outputs))
         if self._grids:
             inputs = [Input(each)() for each in batch.types]
             demands = batch.map(self._piece, inputs, (), batch.splits(backend.threads)[0]).stacked[0]
             self._program = backend.compile(Program(Graph(inputs, [ops.max(demands, 0)])))
 
-    def look(self, inputs: Sequence[Array]) -> None:
+    def look(self, arrays: Sequence[Array]) -> None:
+        inputs = arrays[: self._inputs]
         for grid, demand in zip(self._grids, self._program(*inputs)[0] if self._grids else (), strict=True):
             if np.isfinite(demand) and demand > TOLERATED * grid.scale:
                 self._quantization.widen(grid, min(demand / grid.scale, MOST_GROWTH))

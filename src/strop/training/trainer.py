@@ -26,7 +26,7 @@ from strop.training.faults import require_finite_inputs
 from strop.training.intake import as_target, checked_examples
 from strop.training.objective import LossSetting, Objective
 from strop.training.optimizers import Adam, Optimizer
-from strop.training.ranges import STEPS_BETWEEN_LOOKS, RangeWatch
+from strop.training.ranges import watching_ranges
 from strop.training.selection import Selection
 from strop.training.step import OptimizerState, Problem
 
@@ -79,7 +79,6 @@ class Trainer:
         self._objective = Objective(self._loss, self._network.outputs.names)
         self._state = OptimizerState(self.optimizer)
         self._programs: Cache[Executable] = Cache(PROGRAMS_KEPT)
-        self._watches: Cache[RangeWatch] = Cache(PROGRAMS_KEPT)
 
     @property
     def learning_rate(self) -> float:
@@ -171,28 +170,14 @@ class Trainer:
     def _run(self, inputs: Sequence[Any], targets: Sequence[Any], rate: float | None) -> list[float]:
         """One batch's mean loss and any count of hits, from one call. With a `rate`, that call is a training step."""
         arrays = self._arrays(inputs, targets)
-        key = (self._revision() if rate is None else None, *[(array.shape, array.dtype) for array in arrays])
+        key = (rate is None, *[(array.shape, array.dtype) for array in arrays])
         program = self._programs.get(key, self._compile, arrays, rate is not None)
         if rate is not None:
             arrays.append(np.array(self.optimizer.coefficients(rate, self._state.steps + 1), FLOAT32))
         metrics: list[float] = program(*arrays)[0].tolist()
         if rate is not None and math.isfinite(metrics[0]):
             self._state.steps += 1
-            if self._network.file.quantization and self._state.steps % STEPS_BETWEEN_LOOKS == 0:
-                self._watches.get(key, self._watch, arrays[:-1]).look(arrays[: len(inputs)])
         return metrics
-
-    def _revision(self) -> int:
-        """Evaluation runs a quantised file as it would be saved, and its programs hold that file's scales."""
-        self._network.scoring.settle()
-        quantization = self._network.file.quantization
-        return quantization.revision if quantization else 0
-
-    def _watch(self, arrays: Sequence[Array]) -> RangeWatch:
-        problem, network = self._problem(arrays), self._network
-        assert network.file.quantization is not None
-        trained = self._selection.variables(problem.scored)
-        return RangeWatch(network.file.quantization, problem.batch, trained, network.backend)
 
     def _arrays(self, inputs: Sequence[Any], targets: Sequence[Any]) -> list[Array]:
         return [*self._network.inputs.conform(inputs), *map(as_target, targets, self._objective.names)]
@@ -203,12 +188,15 @@ class Trainer:
         return Problem(batch, self._objective, arrays[cut:], self._network.backend.threads)
 
     def _compile(self, arrays: Sequence[Array], training: bool) -> Executable:
-        problem, backend = self._problem(arrays, training), self._network.backend
+        network, backend = self._network, self._network.backend
         if not training:
-            return backend.compile(problem.evaluation())
+            return network.following(lambda: backend.compile(self._problem(arrays, training=False).evaluation()))
+        problem = self._problem(arrays)
         if self._own_recipe and not self._state.moments:
             self._state.scales = recipe.step_scales(problem.scored)
-        return backend.compile(problem.step(self._selection.variables(problem.scored), self._state))
+        trained = self._selection.variables(problem.scored)
+        step = backend.compile(problem.step(trained, self._state))
+        return watching_ranges(step, network, problem.batch, trained, lambda: self._state.steps)
 
     def _split(self, x: Any, y: Any) -> tuple[Sequence[Any], Sequence[Any]]:
         if self._network is not self.model.network:
