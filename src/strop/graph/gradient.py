@@ -2,11 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 
 from strop.errors import UnsupportedError
 from strop.graph.core import Gradients, Graph, Node, Pullback, Value, Values, origin
 from strop.graph.movement import Assemble, Region, full, zeros_like
+
+
+class MissingGradient(UnsupportedError):
+    """Some nodes that the gradient has to pass have no rule for it."""
+
+    reasons: Mapping[Node, str]
+
+    @staticmethod
+    def at(failures: Mapping[Node, UnsupportedError]) -> MissingGradient:
+        reasons = {}
+        for node, error in sorted(failures.items(), key=lambda failure: failure[0].serial):
+            inner = error.reasons.values() if isinstance(error, MissingGradient) else ()  # those in a loop's body
+            reasons[node] = "; ".join(dict.fromkeys(inner)) or f"{node}: {str(error).rstrip('.')}"
+        missing = MissingGradient(f"Cannot train through {'; nor through '.join(dict.fromkeys(reasons.values()))}.")
+        missing.reasons = reasons
+        return missing
 
 
 def linearize(graph: Graph, inputs: Sequence[Value], wanted: Sequence[bool]) -> tuple[Values, Pullback]:
@@ -19,13 +36,17 @@ def linearize(graph: Graph, inputs: Sequence[Value], wanted: Sequence[bool]) -> 
         inexact = [value for value in node.outputs if value.dtype.kind == "f"]
         if not (any(needs) and inexact):
             return None
-        results, pullback = node.primitive.linearize(needs, *operands)
         active.update(inexact)
+        try:
+            results, pullback = node.primitive.linearize(needs, *operands)
+        except UnsupportedError as error:
+            results, pullback = None, partial(_refuse, error)
         tape.append((node, pullback))
         return results
 
     def pull(upstream: Gradients) -> Gradients:
         shares: dict[Value, list[Value]] = {}
+        failures: dict[Node, UnsupportedError] = {}
 
         def credit(values: Sequence[Value], gradients: Gradients) -> None:
             for value, gradient in zip(values, gradients, strict=True):
@@ -39,10 +60,18 @@ def linearize(graph: Graph, inputs: Sequence[Value], wanted: Sequence[bool]) -> 
                     try:
                         credit(node.inputs, pullback([_total(shares.pop(value, [])) for value in node.outputs]))
                     except UnsupportedError as error:
-                        raise UnsupportedError(f"Cannot train through {node}: {error}") from error
+                        failures[node] = error  # go on, to find the others
+                        credit(node.inputs, [zeros_like(value) for value in node.inputs])
+        if failures:
+            raise MissingGradient.at(failures)
         return [_total(shares.get(value, [])) for value in graph.inputs]
 
     return graph.replay(inputs, record), pull
+
+
+def _refuse(error: UnsupportedError, upstream: Gradients) -> Gradients:
+    """A node with no gradient matters only once a gradient reaches it."""
+    raise error
 
 
 def value_and_gradients(loss: Value, parameters: Sequence[Value], *also: Value) -> tuple[Values, Values]:

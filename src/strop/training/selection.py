@@ -9,6 +9,7 @@ from fnmatch import fnmatchcase
 from strop.compiler.roles import weight_layers
 from strop.errors import StropError
 from strop.graph.core import Graph, Variable
+from strop.training.obstacles import require_gradients
 
 CHOICES = "Use 'all', 'head', 'biases', 'last:N', or patterns for the weight names that `strop inspect` lists."
 
@@ -42,6 +43,7 @@ class Selection:
             chosen = [variable for variable in chosen if variable.name in names]
         if not chosen:
             raise StropError(f"train={self._train!r} finds no weights to train in this model.", remedy=CHOICES)
+        require_gradients(graph, chosen)
         return chosen
 
     def _matching(self, names: Sequence[str], what: str) -> set[str]:
