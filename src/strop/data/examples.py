@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import mmap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -22,7 +23,18 @@ class Column(NamedTuple):
         if self.axis is None:
             return self.array
         # Unlike np.take, indexing does not first copy an array that is not contiguous.
-        return self.array.swapaxes(0, self.axis)[rows].swapaxes(0, self.axis)
+        taken: Array = self.array.swapaxes(0, self.axis)[rows].swapaxes(0, self.axis)
+        _release(self.array)
+        return taken
+
+
+def _release(array: Array) -> None:
+    """Pages read from a mapped file count as the process's memory until they are handed back."""
+    owner: object = array
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    if isinstance(owner, mmap.mmap) and memoryview(owner).readonly:
+        owner.madvise(mmap.MADV_DONTNEED)
 
 
 @dataclass(frozen=True)
