@@ -1,5 +1,8 @@
 """The errors that a user can cause."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class StropError(Exception):
     """Something is wrong with a file, an input or a setting. The message names it and the way out."""
@@ -14,3 +17,12 @@ class ShapeError(StropError):
 
 class UnsupportedError(StropError):
     """The file is valid, but asks for something that Strop cannot do."""
+
+
+@contextmanager
+def within(place: str) -> Iterator[None]:
+    """Say where an error happened."""
+    try:
+        yield
+    except StropError as error:
+        raise type(error)(f"{place}: {error}") from error.__cause__
