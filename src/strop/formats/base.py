@@ -45,6 +45,10 @@ class ModelFile(ABC):
         """What training differentiates: `graph` on the master weights, with real values in place of integers."""
         return self.graph(types)
 
+    def host_calls(self) -> list[str]:
+        """The nodes that run in Python instead of on a backend. They have no gradient."""
+        return []
+
     @abstractmethod
     def replace_head(self, classes: int, labels: list[str] | None, types: Sequence[TensorType]) -> None:
         """Give the last layer `classes` outputs and fresh weights. `types` are inputs that the model accepts."""

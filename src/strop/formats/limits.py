@@ -8,6 +8,7 @@ from strop.errors import ShapeError, StropError
 
 FILE_BYTES = 1 << 31  # the most that protobuf or FlatBuffers can address; larger models keep their data outside
 TENSOR_BYTES = 1 << 32
+TABLE_ELEMENTS = 1 << 26  # of what a reader works out itself: a range, a table of positions
 AXES = 32
 NODES = 1_000_000
 NESTING = 24  # branches, loops and functions inside each other
@@ -31,6 +32,11 @@ def require_tensor_size(shape: Sequence[int], itemsize: int) -> None:
             f"A tensor of the shape {list(shape)} needs {size:,} bytes, and the limit is {TENSOR_BYTES:,}.",
             remedy="If the file is not damaged, use smaller inputs.",
         )
+
+
+def require_table_size(*shape: int) -> None:
+    if math.prod(max(int(n), 1) for n in shape) > TABLE_ELEMENTS:
+        raise ShapeError(f"It needs a table of the shape {list(shape)}, and the limit is {TABLE_ELEMENTS:,} elements.")
 
 
 def require_node_count(count: int) -> None:

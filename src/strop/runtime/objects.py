@@ -11,9 +11,16 @@ from strop.compiler.simplify import simplify
 from strop.graph.core import Graph, Node, Value, trace
 from strop.graph.types import Array
 
+_USER_DEFINED = 2
+
+
+def _is_foreign(value: Value) -> bool:
+    """Objects, and the types that libraries add to NumPy, such as bfloat16."""
+    return value.dtype.hasobject or value.dtype.isbuiltin == _USER_DEFINED
+
 
 def holds_objects(graph: Graph) -> bool:
-    return any(value.dtype.hasobject for value in graph.readers)
+    return any(_is_foreign(value) for value in graph.readers)
 
 
 def compile_imported(graph: Graph, backend: Backend) -> Executable:
@@ -26,7 +33,7 @@ def compile_imported(graph: Graph, backend: Backend) -> Executable:
 
 
 def _needs_python(node: Node) -> bool:
-    return any(value.dtype.hasobject for value in (*node.inputs, *node.outputs))
+    return any(_is_foreign(value) for value in (*node.inputs, *node.outputs))
 
 
 class _Alternating(Executable):

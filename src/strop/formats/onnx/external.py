@@ -1,5 +1,6 @@
 """Tensors whose bytes lie in files beside the model."""
 
+import errno
 import itertools
 import re
 from collections.abc import Iterable
@@ -39,11 +40,13 @@ class ExternalData:
         try:
             file = self._locate(location)
             offset, length = int(entries.get("offset", 0)), int(entries.get("length", size))
+            if not file.is_file():
+                raise FileNotFoundError(errno.ENOENT, "there is no such file")
             if length != size or not 0 <= offset <= file.stat().st_size - size:
                 raise StropError(f"It needs {size} bytes, which {location!r} does not hold at offset {offset}.")
             self._files_read.add(file)
             return np.fromfile(file, np.uint8, size, offset=offset)
-        except (OSError, ValueError) as error:
+        except (OSError, RuntimeError, TypeError, ValueError) as error:
             raise StropError(
                 f"Its data file {location!r} cannot be read: {getattr(error, 'strerror', error)}.",
                 remedy="Keep that file beside the model.",
@@ -59,7 +62,7 @@ class ExternalData:
             )
         return file
 
-    def save(self, model: ModelProto, tensors: Iterable[tuple[TensorProto, Array]], path: Path) -> None:
+    def save(self, model: ModelProto, tensors: Iterable[tuple[TensorProto, bytes]], path: Path) -> None:
         """Write `model` with `tensors` in a data file of its own.
 
         Two files cannot be replaced at once, so the data always goes to an unused name, and replacing the model is the
@@ -69,12 +72,12 @@ class ExternalData:
         names = (f"{path.name}.{count}.data" if count else f"{path.name}.data" for count in itertools.count())
         data = next(file for file in map(path.with_name, names) if not (file.exists() or file.is_symlink()))
         with atomic_write(data) as file:
-            for tensor, array in tensors:
+            for tensor, contents in tensors:
                 file.write(bytes(-file.tell() % _ALIGNMENT))
                 del tensor.external_data[:]
-                for key, value in {"location": data.name, "offset": file.tell(), "length": array.nbytes}.items():
+                for key, value in {"location": data.name, "offset": file.tell(), "length": len(contents)}.items():
                     tensor.external_data.add(key=key, value=str(value))
-                file.write(array.tobytes())
+                file.write(contents)
         try:
             with atomic_write(path) as file:
                 file.write(model.SerializeToString())

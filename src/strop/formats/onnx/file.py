@@ -5,20 +5,23 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from onnx import ModelProto, ValueInfoProto
+from onnx import ModelProto
 
 from strop.compiler.integers import use_integers
 from strop.compiler.reals import use_reals
-from strop.errors import UnsupportedError
-from strop.formats.base import ModelFile, TensorInfo
+from strop.errors import UnsupportedError, within
+from strop.formats.base import ModelFile
 from strop.formats.head import find_head
+from strop.formats.onnx.blocks import Block, Build
+from strop.formats.onnx.edges import Edge
 from strop.formats.onnx.external import ExternalData, is_external
-from strop.formats.onnx.importer import Block, Parser, within
+from strop.formats.onnx.halves import widen_array
+from strop.formats.onnx.importer import parse
 from strop.formats.onnx.protos import leave_training_mode, read_model, stored_tensors
 from strop.formats.onnx.quantized import QuantizedTensors, is_quantized
 from strop.formats.onnx.surgery import resize_head
-from strop.formats.onnx.tensors import decode, describe, fill, hollow
-from strop.formats.onnx.weights import find_copies, find_settings, may_be_weight, untie, with_copies
+from strop.formats.onnx.tensors import decode, encode, fill, hollow
+from strop.formats.onnx.weights import find_copies, find_numbers, find_settings, may_be_weight, untie, with_copies
 from strop.graph.core import Constant, Graph, Input, Value, Variable
 from strop.graph.types import Array, TensorType
 from strop.system.files import atomic_write
@@ -29,6 +32,8 @@ _LABELS = "labels"  # the key in metadata_props; the value is a JSON list
 class _Contents(NamedTuple):
     skeleton: bytes  # the serialised model, with hollow tensors
     main: Block
+    inputs: list[Edge]
+    outputs: list[Edge]
     stored: dict[str, Value]  # a variable or a constant for each of those tensors, and for each copy of one
     quantized: QuantizedTensors | None = None
 
@@ -41,47 +46,51 @@ class _Contents(NamedTuple):
 
     def build(self, types: Sequence[TensorType]) -> tuple[Graph, dict[str, Value]]:
         inputs = [Input(each, name)() for each, name in zip(types, self.main.inputs, strict=True)]
-        values = self.main.build(self.stored, {}, *inputs)
-        return Graph(inputs, [values[name] for name in self.main.outputs]), values
+        values = self.main.build(Build(self.stored), {}, *map(Edge.enter, self.inputs, inputs))
+        graph = Graph(inputs, [edge.leave(values[edge.info.name]) for edge in self.outputs])
+        return graph, {name: x for name, x in values.items() if isinstance(x, Value)}
 
     def read(self, name: str) -> Array:
         return Graph([], [self.stored[name]]).evaluate()[0]
 
 
 class OnnxFile(ModelFile):
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, model: ModelProto | None = None) -> None:
+        """A `model` that is given stands for the file's contents, and is used up."""
         self.path = path
         self._external = ExternalData(path)
         with within(str(path)):
-            model = read_model(path)
+            model = read_model(path) if model is None else model
             leave_training_mode(model)
             self._adopt(model, self._take_apart(model, {}))
 
     def _take_apart(self, model: ModelProto, kept: Mapping[str, Value]) -> _Contents:
         """Move the data out of `model`. The tensors in `kept` have been moved out before."""
         copies, tensors = find_copies(model), stored_tensors(model.graph)
-        main = Parser(model, copies, self._external).parse()
-        settings = find_settings(main)
+        main = parse(model, copies, self._external)
+        settings = find_settings(main) | find_numbers(model)
         stored = {}
         for name, tensor in with_copies(tensors, copies).items():
             if name in kept:
                 stored[name] = kept[name]
                 continue
             with within(f"tensor {name!r}"):
-                array = decode(tensor, self._external)
+                array = widen_array(decode(tensor, self._external))
             is_weight = may_be_weight(tensor) and name not in settings
             stored[name] = Variable(name, array).value if is_weight else Constant(array)()
         for tensor in tensors.values():
             hollow(tensor)
-        contents = _Contents(model.SerializeToString(), main, stored)
+        inputs = [Edge.declared("input", each) for each in model.graph.input if each.name in main.inputs]
+        outputs = [Edge.declared("output", each) for each in model.graph.output]
+        contents = _Contents(model.SerializeToString(), main, inputs, outputs, stored)
         if not is_quantized(model):
             return contents
         return contents._replace(quantized=QuantizedTensors(model, stored, contents.read)).current()
 
     def _adopt(self, model: ModelProto, contents: _Contents) -> None:
         self._contents = contents
-        self.inputs = [_declared("input", each) for each in model.graph.input if each.name in contents.main.inputs]
-        self.outputs = [_declared("output", each) for each in model.graph.output]
+        self.inputs, self.outputs = ([edge.info for edge in edges] for edges in (contents.inputs, contents.outputs))
+        self.sequences = {edge.info.name for edge in (*contents.inputs, *contents.outputs) if edge.is_sequence}
         primitives = (value.node.primitive for value in contents.stored.values())
         self.weights = {each.name: each for each in primitives if isinstance(each, Variable)}
         self.quantization = contents.quantized.quantization if contents.quantized else None
@@ -98,6 +107,9 @@ class OnnxFile(ModelFile):
         with within(str(self.path)):
             graph = self._contents.for_training().build(types)[0]
         return use_reals(self.quantization.with_real_outputs(graph)) if self.quantization else graph
+
+    def host_calls(self) -> list[str]:
+        return list(dict.fromkeys(self._contents.main.host_calls()))
 
     def replace_head(self, classes: int, labels: list[str] | None, types: Sequence[TensorType]) -> None:
         with within(f"Cannot replace the head of {self.path}"):
@@ -127,15 +139,10 @@ class OnnxFile(ModelFile):
             if name not in outside:
                 fill(tensor, read(name))
         if outside:
-            self._external.save(model, ((tensor, read(name)) for name, tensor in outside.items()), path)
+            self._external.save(model, ((each, encode(each, read(name))) for name, each in outside.items()), path)
         else:
             with atomic_write(path) as file:
                 file.write(model.SerializeToString())
-
-
-def _declared(role: str, value: ValueInfoProto) -> TensorInfo:
-    with within(f"{role} {value.name!r}"):
-        return describe(value)
 
 
 def _read_labels(model: ModelProto) -> list[str] | None:

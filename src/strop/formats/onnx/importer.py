@@ -4,133 +4,103 @@ from __future__ import annotations
 
 import heapq
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, helper, numpy_helper
+from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, helper, numpy_helper
 
 import strop.formats.onnx.rules  # noqa: F401 (fills the table of rules)
-from strop.errors import StropError, UnsupportedError
+from strop.errors import StropError, UnsupportedError, within
+from strop.formats import limits
+from strop.formats.onnx.blocks import Block, Expansion, Step
 from strop.formats.onnx.external import ExternalData, is_external
-from strop.formats.onnx.protos import all_graphs, constant_tensor, domain_of, local_tensors, name_of, subgraphs
-from strop.formats.onnx.registry import Rule, find_rule
-from strop.formats.onnx.tensors import decode
-from strop.graph.core import Value, Values, origin
+from strop.formats.onnx.fallback import ReferenceCall
+from strop.formats.onnx.functions import (
+    FunctionKey,
+    find_schema,
+    has_body,
+    instantiate,
+    key_of,
+    require_bounded,
+    require_valid,
+    schema_function,
+)
+from strop.formats.onnx.protos import (
+    all_graphs,
+    constant_tensor,
+    detached,
+    domain_of,
+    local_tensors,
+    name_of,
+    opsets_of,
+    subgraphs,
+)
+from strop.formats.onnx.registry import Anything, Rule, Subgraph, find_rule
+from strop.formats.onnx.rules.structure import stored_constant
+from strop.formats.onnx.tensors import decode, densify
 
 
-@contextmanager
-def within(place: str) -> Iterator[None]:
-    """Say where an error happened."""
-    try:
-        yield
-    except StropError as error:
-        raise type(error)(f"{place}: {error}") from error.__cause__
+def parse(model: ModelProto, copies: Mapping[str, str], external: ExternalData) -> Block:
+    """The main graph. The names in `copies` count as stored, in place of the nodes that give them."""
+    functions = {(domain_of(each.domain), each.name, each.overload): detached(each) for each in model.functions}
+    parser = _Parser(opsets_of(model), functions, copies, external)
+    parser.require_meanings(model.graph, require_bounded(model.graph, functions))
+    return parser.block(model.graph, "", frozenset())
 
 
-@dataclass(frozen=True)
-class Step:
-    """A node, matched with its rule. It holds no protobuf, which would keep the whole file in memory."""
+def _call(*inputs: Anything, body: Subgraph) -> Sequence[Anything]:
+    return body(*inputs)
 
-    label: str
-    rule: Rule
-    inputs: tuple[str, ...]
-    outputs: tuple[str, ...]
-    attributes: dict[str, Any]
-    blocks: dict[str, Block]
 
-    @property
-    def reads(self) -> set[str]:
-        return self.reads_contents.union(filter(None, self.inputs))
+def _call_with_given(*inputs: Anything, body: Subgraph) -> Sequence[Anything]:
+    return body(*(x for x in inputs if x is not None))
 
-    @property
-    def reads_contents(self) -> set[str]:
-        """What it reads, without the tensors of which it needs only the shape or element type."""
-        own = {name for at, name in enumerate(self.inputs) if name and self.rule.reads_contents(at)}
-        return own.union(*(block.captures for block in self.blocks.values()))
 
-    def build(self, values: dict[str, Value], stored: Mapping[str, Value]) -> None:
-        inputs = [values[name] if name else None for name in self.inputs]
-        calls = {name: partial(block.call, stored, values) for name, block in self.blocks.items()}
-        with within(f"node {self.label}"), origin(self.label):
-            try:
-                results = self.rule(inputs, self.attributes | calls, len(self.outputs))
-            except (ArithmeticError, LookupError, MemoryError, TypeError, ValueError) as error:
-                # Rules assume a valid node. Lists of the wrong length and the like end up here.
-                types = ", ".join(str(x.type) for x in inputs if x is not None)
-                raise StropError(f"Its attributes and inputs ({types}) do not fit together: {error}.") from error
-            if any(self.outputs[len(results) :]):
-                raise UnsupportedError(
-                    f"Strop computes only its first {len(results)} output(s).", remedy="Export it without the others."
-                )
-        values.update((name, result) for name, result in zip(self.outputs, results, strict=False) if name)
+_CALL, _EXPAND, _CONSTANT = Rule(_call), Rule(_call_with_given), Rule(stored_constant)
 
 
 @dataclass(frozen=True)
-class Block:
-    """The main graph, or a branch inside it."""
+class _Parser:
+    """A node means the first that it has of: a rule, a function in the file, one in ONNX, a host call."""
 
-    scope: str
-    inputs: tuple[str, ...]
-    outputs: tuple[str, ...]
-    stored: tuple[str, ...]
-    captures: frozenset[str]  # the names that it reads from the graphs around it
-    steps: tuple[Step, ...]
-
-    def build(self, stored: Mapping[str, Value], outer: Mapping[str, Value], *inputs: Value) -> dict[str, Value]:
-        """Every value of the block, by name."""
-        values = {name: outer[name] for name in self.captures}
-        values.update((name, stored[self.scope + name]) for name in self.stored)
-        values.update(zip(self.inputs, inputs, strict=True))
-        for step in self.steps:
-            step.build(values, stored)
-        return values
-
-    def call(self, stored: Mapping[str, Value], outer: Mapping[str, Value], *inputs: Value) -> Values:
-        values = self.build(stored, outer, *inputs)
-        return tuple(values[name] for name in self.outputs)
-
-
-class Parser:
-    """Turns a model's graphs into blocks. The names in `copies` count as stored, in place of the nodes giving them."""
-
-    def __init__(self, model: ModelProto, copies: Mapping[str, str], external: ExternalData) -> None:
-        self._graph = model.graph
-        self._opsets = {domain_of(each.domain): each.version for each in model.opset_import}
-        self._copies = copies
-        self._external = external
-
-    def parse(self) -> Block:
-        self._require_rules()
-        return self._block(self._graph, "", frozenset())
+    opsets: Mapping[str, int]
+    functions: Mapping[FunctionKey, FunctionProto]
+    copies: Mapping[str, str]
+    external: ExternalData
+    depth: int = 0
+    in_function: bool = False  # every call shares a function's tensors, so they are constants and not weights
+    bodies: dict[bytes, Block] = field(default_factory=dict)
 
     def _rule(self, node: NodeProto) -> Rule | None:
         domain = domain_of(node.domain)
-        return find_rule(domain, node.op_type, self._opsets.get(domain, 0))
+        return find_rule(domain, node.op_type, self.opsets.get(domain, 0))
 
-    def _require_rules(self) -> None:
+    def _inside(self, function: FunctionProto) -> _Parser:
+        return replace(self, opsets={**self.opsets, **opsets_of(function)}, copies={}, in_function=True)
+
+    def require_meanings(self, main: GraphProto, called: Sequence[FunctionProto]) -> None:
         missing = defaultdict(list)
-        for _, graph in all_graphs(self._graph):
-            for node in graph.node:
-                if self._rule(node) is None:
+        for parser, top in [(self, main), *((self._inside(each), GraphProto(node=each.node)) for each in called)]:
+            for node in (node for _, graph in all_graphs(top) for node in graph.node):
+                if not (parser._rule(node) or key_of(node) in self.functions or find_schema(node, parser.opsets)):
                     missing[f"{node.domain}.{node.op_type}".lstrip(".")].append(name_of(node))
         if missing:
             listed = ", ".join(
                 f"{operator} (node {nodes[0]!r}" + (f" and {len(nodes) - 1} more)" if nodes[1:] else ")")
                 for operator, nodes in missing.items()
             )
-            opset = f" at opset {self._opsets['']}" if "" in self._opsets else ""
+            opset = f" at opset {self.opsets['']}" if "" in self.opsets else ""
             raise UnsupportedError(
                 f"Strop does not support these operators{opset}: {listed}.",
                 remedy="Export the float model without them, or cut them off with onnx.utils.extract_model.",
             )
 
-    def _block(self, graph: GraphProto, scope: str, outer: frozenset[str]) -> Block:
-        if graph.sparse_initializer:
-            raise UnsupportedError("Strop does not read sparse initializers.", remedy="Store them as dense tensors.")
-        initializers = [tensor.name for tensor in graph.initializer]
+    def block(self, graph: GraphProto, scope: str, outer: frozenset[str]) -> Block:
+        limits.require_nesting(self.depth)
+        sparse = {each.values.name: each for each in graph.sparse_initializer}
+        initializers = [*(tensor.name for tensor in graph.initializer), *sparse]
         supplied = set(initializers)
         inputs = tuple(each.name for each in graph.input if each.name not in supplied)
         defined: set[str] = set()
@@ -138,36 +108,81 @@ class Parser:
             if name in defined:
                 raise StropError(f"The tensor {name!r} is defined twice.")
             defined.add(name)
-        visible = outer | defined
-        copies = {name for name in defined if scope + name in self._copies}
+        visible, tensors = outer | defined, local_tensors(graph)
+        copies = {name for name in defined if scope + name in self.copies}
         nodes = [node for node in graph.node if constant_tensor(node) is None and copies.isdisjoint(node.output)]
-        steps = [self._step(node, scope, visible) for node in nodes]
+        inner = replace(self, depth=self.depth + 1)
+        steps = []
+        for name in (*sparse, *(tensors if self.in_function else ())):
+            with within(f"tensor {name!r}"):
+                array = densify(sparse[name], self.external) if name in sparse else decode(tensors[name], self.external)
+            steps.append(Step(name, _CONSTANT, (), (name,), {"value": array}))
+        steps += [inner._step(node, scope, visible) for node in nodes]
         outputs = tuple(each.name for each in graph.output)
         if undefined := set(outputs) - visible:
             raise StropError(f"Nothing computes the output {min(undefined)!r}.")
         captures = frozenset(outputs).union(*(step.reads for step in steps)) - defined
-        return Block(scope, inputs, outputs, (*local_tensors(graph), *sorted(copies)), captures, _in_order(steps))
+        stored = () if self.in_function else (*tensors, *sorted(copies))
+        return Block(scope, inputs, outputs, stored, captures, _in_order(steps))
 
     def _step(self, node: NodeProto, scope: str, visible: frozenset[str]) -> Step:
         label, rule, inputs = f"{name_of(node)} ({node.op_type})", self._rule(node), list(node.input)
-        assert rule is not None
         while inputs and not inputs[-1]:
             inputs.pop()
+        given, wanted = tuple(filter(None, inputs)), tuple(filter(None, node.output))
         with within(f"node {label}"):
-            rule.check(inputs, node.attribute)
-            if undefined := set(filter(None, inputs)) - visible:
+            if undefined := set(given) - visible:
                 raise StropError(f"It reads {min(undefined)!r}, which nothing defines.")
-            blocks = {name: self._block(graph, inner, visible) for name, inner, graph in subgraphs(node, scope)}
-            attributes = {each.name: self._attribute(each) for each in node.attribute if each.name not in blocks}
-        return Step(label, rule, tuple(inputs), tuple(node.output), attributes, blocks)
+            blocks = {name: self.block(graph, inner, visible) for name, inner, graph in subgraphs(node, scope)}
+            if rule:
+                rule.check(inputs, node.attribute)
+                attributes = {each.name: self._attribute(each) for each in node.attribute if each.name not in blocks}
+                return Step(label, rule, tuple(inputs), tuple(node.output), attributes, blocks)
+            captures = frozenset[str]().union(*(block.captures for block in blocks.values()))
+            if function := self.functions.get(key_of(node)):
+                return Step(label, _CALL, given, wanted, {}, {"body": self._body(function, node, captures)})
+            for attribute in node.attribute:
+                self._bring_in(attribute)
+            schema = find_schema(node, self.opsets)
+            if schema is None:
+                raise UnsupportedError("Strop does not support this operator.")
+            require_valid(node, schema, self.opsets)
+            if has_body(schema):
+                expand = partial(self._expand, detached(node), captures)
+                return Expansion(label, _EXPAND, tuple(inputs), wanted, {}, blocks, expand=expand)
+            call = ReferenceCall(detached(node), schema, self.opsets, label)
+            return Step(label, Rule(call.build, on_host=True), given, wanted)
+
+    def _body(self, function: FunctionProto, call: NodeProto, captures: frozenset[str]) -> Block:
+        """Calls that differ only in their names share one block."""
+        form = NodeProto(op_type=call.op_type, domain=call.domain, overload=call.overload, attribute=call.attribute)
+        form.input.extend(name[:1] and "given" for name in call.input)
+        form.output.extend(name[:1] and "wanted" for name in call.output)
+        key = form.SerializeToString()
+        if key not in self.bodies:
+            self.bodies[key] = self._inside(function).block(instantiate(function, call), "", captures)
+        return self.bodies[key]
+
+    def _expand(self, node: NodeProto, captures: frozenset[str], inputs: Sequence[Anything]) -> Block:
+        function = schema_function(node, self.opsets, inputs)
+        return self._inside(function).block(instantiate(function, node), "", captures)
+
+    def _bring_in(self, attribute: AttributeProto) -> None:
+        """A tensor in an attribute is a setting, so small; saving should not have to look for its data."""
+        if attribute.HasField("t"):
+            array = decode(attribute.t, self.external)
+            if is_external(attribute.t):
+                attribute.t.CopyFrom(numpy_helper.from_array(array, attribute.t.name))
 
     def _attribute(self, attribute: AttributeProto) -> Any:
         match attribute.type:
             case AttributeProto.TENSOR:
-                array = decode(attribute.t, self._external)
-                if is_external(attribute.t):  # it is a setting, so small; saving should not have to look for it
-                    attribute.t.CopyFrom(numpy_helper.from_array(array, attribute.t.name))
-                return array
+                self._bring_in(attribute)
+                return decode(attribute.t, self.external)
+            case AttributeProto.SPARSE_TENSOR:
+                return densify(attribute.sparse_tensor, self.external)
+            case AttributeProto.TYPE_PROTO:
+                return detached(attribute.tp)
             case AttributeProto.STRING:
                 return attribute.s.decode(errors="replace")
             case AttributeProto.STRINGS:

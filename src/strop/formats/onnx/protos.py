@@ -3,15 +3,20 @@
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TypeVar
 
-from google.protobuf.message import DecodeError
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
+from google.protobuf.message import DecodeError, Message
+from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto, helper
 
 from strop.errors import StropError
+from strop.formats import limits
+
+Proto = TypeVar("Proto", bound=Message)
 
 
 def read_model(path: Path) -> ModelProto:
     try:
+        limits.require_file_size(path)
         model = ModelProto.FromString(path.read_bytes())
     except OSError as error:
         raise StropError(f"It cannot be read: {error.strerror or error}.") from error
@@ -20,16 +25,30 @@ def read_model(path: Path) -> ModelProto:
     # Opsets come after the graph, so a file that was cut between two fields still lacks them.
     if not (model.graph.output and model.opset_import):
         raise StropError("It is empty, cut short or not an ONNX model.", remedy="Copy or export it again.")
-    if not all(isinstance(name, str) for name in _names(model.graph)):  # protobuf gives bytes for what is not UTF-8
+    if not all(isinstance(name, str) for name in _names(model)):  # protobuf gives bytes for what is not UTF-8
         raise StropError("It is damaged: some of its names are not text.", remedy="Copy or export it again.")
     return model
 
 
-def _names(main: GraphProto) -> Iterator[object]:
-    for _, graph in all_graphs(main):
-        yield from (each.name for group in (graph.input, graph.output, graph.initializer) for each in group)
-        for node in graph.node:
-            yield from (*node.input, *node.output)
+def _names(model: ModelProto) -> Iterator[object]:
+    yield from (each.domain for holder in (model, *model.functions) for each in holder.opset_import)
+    yield from (name for each in model.functions for name in (*each.input, *each.output))
+    for top in (model.graph, *(GraphProto(node=each.node) for each in model.functions)):
+        for _, graph in all_graphs(top):
+            yield from (each.name for group in (graph.input, graph.output, graph.initializer) for each in group)
+            yield from (each.values.name for each in graph.sparse_initializer)
+            for node in graph.node:
+                yield from (node.op_type, node.domain, *node.input, *node.output)
+                yield from (each.name for each in node.attribute)
+
+
+def detached(message: Proto) -> Proto:
+    """A copy. Holding on to any part of a parsed file would keep all of it in memory."""
+    return type(message).FromString(message.SerializeToString())
+
+
+def opsets_of(holder: ModelProto | FunctionProto) -> dict[str, int]:
+    return {domain_of(each.domain): each.version for each in holder.opset_import}
 
 
 def domain_of(name: str) -> str:
@@ -93,7 +112,7 @@ def add_tensor(model: ModelProto, graph: GraphProto, tensor: TensorProto) -> Non
 
 
 def leave_training_mode(model: ModelProto) -> None:
-    """Make BatchNorm use its stored statistics, and Dropout drop nothing."""
+    """Make BatchNorm use its stored statistics, unless the new ones are read, and Dropout drop nothing."""
     switched_off = {
         scope + name
         for scope, graph in all_graphs(model.graph)
@@ -101,8 +120,9 @@ def leave_training_mode(model: ModelProto) -> None:
         if tensor.data_type == TensorProto.BOOL and not any(tensor.raw_data) and not any(tensor.int32_data)
     }
     for scope, graph in all_graphs(model.graph):
+        readers = count_readers(graph)
         for node in graph.node:
-            if is_op(node, "BatchNormalization"):
+            if is_op(node, "BatchNormalization") and not any(readers[name] for name in node.output[1:] if name):
                 del node.output[1:]
                 for attribute in node.attribute:
                     if attribute.name == "training_mode" and attribute.i:

@@ -1,23 +1,36 @@
 """The table of operator rules. A rule's signature is its whole schema.
 
 Positional parameters are the node's inputs, and the annotation says what the rule gets: a `Value`, a `Setting`, a
-`Static` or a `TensorType`. Keyword-only parameters are its attributes, apart from `outputs`, which asks for the number
-of results that the node names. A node that does not fit the signature is refused when the file is opened.
+`Static`, a `TensorType`, a `TensorList` or `Anything`. Keyword-only parameters are its attributes, apart from `outputs`,
+which asks for the number of results that the node names. A node that does not fit is refused when the file is opened.
 """
 
 import inspect
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, TypeAlias, TypeVar, Union, get_args, get_origin
 
-from onnx import AttributeProto
+from onnx import AttributeProto, SparseTensorProto, TypeProto
 
-from strop.errors import StropError, UnsupportedError
-from strop.graph.core import Graph, Input, Value, Values
+from strop.errors import ShapeError, StropError, UnsupportedError
+from strop.formats.base import contents
+from strop.graph.core import Value, Values
 from strop.graph.types import Array, TensorType
 
+
+@dataclass(frozen=True)
+class TensorList:
+    """A sequence of tensors, whose length and shapes are known when the graph is built."""
+
+    items: Values
+
+
+# What a name may stand for. None is an optional that is empty.
+Anything: TypeAlias = Annotated[Value | TensorList | None, "anything"]
+Results: TypeAlias = Value | TensorList | Sequence[Anything]
 # An input whose contents decide the graph's structure, so they must be known when it is built.
 Static: TypeAlias = Annotated[Array, "static"]
 # An input that may be computed at run time, but is never a weight: a bound, an exponent.
@@ -25,7 +38,7 @@ Setting: TypeAlias = Annotated[Value, "setting"]
 Ints: TypeAlias = Sequence[int]
 Floats: TypeAlias = Sequence[float]
 Strings: TypeAlias = Sequence[str]
-Subgraph: TypeAlias = Callable[..., Values]
+Subgraph: TypeAlias = Callable[..., Sequence[Anything]]
 
 _ATTRIBUTE_TYPES: dict[Any, int] = {
     int: AttributeProto.INT,
@@ -35,23 +48,26 @@ _ATTRIBUTE_TYPES: dict[Any, int] = {
     Floats: AttributeProto.FLOATS,
     Strings: AttributeProto.STRINGS,
     Array: AttributeProto.TENSOR,
+    SparseTensorProto: AttributeProto.SPARSE_TENSOR,
+    TypeProto: AttributeProto.TYPE_PROTO,
     Subgraph: AttributeProto.GRAPH,
 }
 
-Function = TypeVar("Function", bound=Callable[..., Value | Sequence[Value]])
+Function = TypeVar("Function", bound=Callable[..., Results])
 
 
 class Rule:
     """How one version of an operator becomes graph."""
 
-    def __init__(self, function: Callable[..., Value | Sequence[Value]]) -> None:
+    def __init__(self, function: Callable[..., Results], on_host: bool = False) -> None:
+        self.on_host = on_host
         self.function = function
 
     @cached_property
     def _parameters(self) -> list[inspect.Parameter]:
         return [
             each.replace(annotation=_without_none(each.annotation))
-            for each in inspect.signature(self.function).parameters.values()
+            for each in inspect.signature(self.function, eval_str=True).parameters.values()
         ]
 
     @cached_property
@@ -78,7 +94,8 @@ class Rule:
             raise StropError(f"It has {len(inputs)} inputs, but takes at most {len(self._inputs)}.")
         for position in range(max(len(inputs), len(self._inputs))):
             parameter = self._input(position)
-            if parameter.default is parameter.empty and not any(inputs[position : position + 1]):
+            optional = parameter.default is not parameter.empty or (variadic and position >= len(inputs) > 0)
+            if not optional and not any(inputs[position : position + 1]):
                 raise StropError(f"Its input {position} ({parameter.name}) is missing.")
         for attribute in attributes:
             self._check_attribute(attribute)
@@ -105,11 +122,11 @@ class Rule:
                 f"Strop does not support {name}={chosen!r}.", remedy=f"It supports {', '.join(map(repr, choices))}."
             )
 
-    def __call__(self, inputs: Sequence[Value | None], attributes: Mapping[str, Any], outputs: int) -> Sequence[Value]:
-        arguments = [None if x is None else _argument(self._input(at), x) for at, x in enumerate(inputs)]
+    def __call__(self, inputs: Sequence[Anything], attributes: Mapping[str, Any], outputs: int) -> Sequence[Anything]:
+        arguments = [_argument(self._input(at), x) for at, x in enumerate(inputs)]
         count = {"outputs": outputs} if "outputs" in self._keywords else {}
         results = self.function(*arguments, **attributes, **count)
-        return (results,) if isinstance(results, Value) else results
+        return (results,) if isinstance(results, Value | TensorList) else results
 
 
 def _without_none(annotation: Any) -> Any:
@@ -118,36 +135,27 @@ def _without_none(annotation: Any) -> Any:
     return annotation
 
 
-def _argument(parameter: inspect.Parameter, x: Value) -> Value | Array | TensorType:
-    if parameter.annotation is TensorType:
-        return x.type
-    if parameter.annotation != Static:
+def _argument(parameter: inspect.Parameter, x: Anything) -> Anything | Array | TensorType:
+    if parameter.annotation == Anything or (x is None and parameter.default is None):
         return x
-    array = contents(x)
-    if array is None:
-        raise UnsupportedError(
-            f"Its {parameter.name!r} depends on the values of the model's inputs, and Strop needs it beforehand.",
-            remedy="Export the model with that operand constant, or computed from shapes alone.",
-        )
-    return array
-
-
-def contents(x: Value) -> Array | None:
-    """What `x` holds now, unless that depends on the model's inputs."""
-    if x.known is not None:
-        return x.known
-    graph = Graph([], [x])
-    return None if any(isinstance(node.primitive, Input) for node in graph.nodes) else graph.evaluate()[0]
+    wanted = TensorList if parameter.annotation is TensorList else Value
+    if not isinstance(x, wanted):
+        raise ShapeError(f"Its input {parameter.name!r} must be a {'tensor' if wanted is Value else 'sequence'}.")
+    if isinstance(x, Value) and parameter.annotation is TensorType:
+        return x.type
+    return contents(x) if isinstance(x, Value) and parameter.annotation == Static else x
 
 
 _RULES: dict[tuple[str, str], dict[int, Rule]] = defaultdict(dict)
 
 
-def onnx_rule(op_type: str, *, since: int = 1, domain: str = "") -> Callable[[Function], Function]:
+def onnx_rule(
+    op_type: str, *, since: int = 1, domain: str = "", on_host: bool = False
+) -> Callable[[Function], Function]:
     """Make a function the meaning of `op_type` from opset `since` until that operator's next rule."""
 
     def register(function: Function) -> Function:
-        _RULES[domain, op_type][since] = Rule(function)
+        _RULES[domain, op_type][since] = Rule(function, on_host)
         return function
 
     return register

@@ -7,7 +7,9 @@ import numpy as np
 from onnx import ModelProto, NodeProto, numpy_helper
 
 from strop.formats.head import Head
+from strop.formats.onnx.halves import is_half
 from strop.formats.onnx.protos import add_tensor, count_readers, is_op, local_tensors
+from strop.formats.onnx.tensors import dtype_of
 from strop.formats.onnx.weights import find_copies, untie
 from strop.graph.core import Value
 from strop.graph.types import Array
@@ -59,8 +61,10 @@ class _Editor:
                 if self._values.get(source) in self._head.operands:
                     self.follow_weight([*route, (producer, at)], fresh)
         elif name in fresh:
+            stored = dtype_of(local_tensors(self._graph)[name].data_type)
+            dtype = stored if is_half(stored) else fresh[name].dtype
             route = self._unshare(route)
-            self._store(route, fresh[name])
+            self._store(route, fresh[name].astype(dtype))
             for node, at in route:
                 self._axes[node.input[at]] = self._head.operands[self._values[node.input[at]]]
             for node, _ in route[1:]:

@@ -4,14 +4,42 @@ from collections.abc import Collection, Mapping
 
 from onnx import ModelProto, TensorProto
 
-from strop.formats.onnx.importer import Block
-from strop.formats.onnx.protos import add_tensor, all_graphs, count_readers, is_op, local_tensors, stored_tensors
+from strop.formats.onnx.blocks import Block
+from strop.formats.onnx.protos import (
+    add_tensor,
+    all_graphs,
+    constant_tensor,
+    count_readers,
+    is_op,
+    local_tensors,
+    stored_tensors,
+)
 
-_FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16)
+_FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16)
+_PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+_LAYERS = (*_PRODUCTS, "BatchNormalization", "InstanceNormalization", "LayerNormalization", "PRelu")
 
 
 def may_be_weight(tensor: TensorProto) -> bool:
     return tensor.data_type in _FLOATS and len(tensor.dims) > 0 and 0 not in tensor.dims
+
+
+def find_numbers(model: ModelProto) -> set[str]:
+    """The Constant nodes that hold one number of a formula, such as an epsilon, whatever their rank.
+
+    Some exporters keep weights in Constant nodes too, so one that a layer reads or that is added to a product is not.
+    """
+    numbers = set()
+    for scope, graph in all_graphs(model.graph):
+        products = {name for node in graph.node if is_op(node, *_PRODUCTS) for name in node.output}
+        weights: set[str] = set()
+        for node in reversed(graph.node):
+            passes_on = is_op(node, "Reshape", "Unsqueeze", "Identity") and not weights.isdisjoint(node.output)
+            if passes_on or is_op(node, *_LAYERS) or (is_op(node, "Add") and not products.isdisjoint(node.input)):
+                weights.update(node.input)
+            elif (tensor := constant_tensor(node)) and set(tensor.dims) == {1} and node.output[0] not in weights:
+                numbers.add(scope + node.output[0])
+    return numbers
 
 
 def find_copies(model: ModelProto) -> dict[str, str]:
@@ -44,7 +72,8 @@ def untie(model: ModelProto, names: Collection[str]) -> None:
     """Replace the Identity nodes that give `names` by hollow tensors."""
     tensors = with_copies(stored_tensors(model.graph), find_copies(model))
     for scope, graph in list(all_graphs(model.graph)):
-        for node in [node for node in graph.node if is_op(node, "Identity") and scope + node.output[0] in names]:
+        identities = (node for node in graph.node if is_op(node, "Identity") and node.output)
+        for node in [node for node in identities if scope + node.output[0] in names]:
             tensor = TensorProto()
             tensor.CopyFrom(tensors[scope + node.output[0]])
             tensor.name = node.output[0]
@@ -71,7 +100,7 @@ def _settings(block: Block, outer_varying: set[str], outputs_needed: bool, found
         needed |= {name for at, name in enumerate(step.inputs) if step.rule.is_setting(at) and name not in varying}
         if feeds_setting:
             needed |= step.reads_contents
-        for inner in step.blocks.values():
+        for inner in (each for each in step.blocks.values() if each.stored or each.captures):
             needed |= _settings(inner, varying, feeds_setting, found)
     found.update(block.scope + name for name in needed.intersection(block.stored))
     return needed & block.captures

@@ -4,17 +4,28 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Mapping
+from typing import Literal
 
+import ml_dtypes
+
+from strop.errors import UnsupportedError
+from strop.formats.onnx.halves import is_half, rounded
 from strop.formats.onnx.registry import Setting, onnx_rule
 from strop.formats.onnx.tensors import dtype_of
 from strop.graph import ops
 from strop.graph.core import Value
-from strop.graph.types import FLOAT64, TensorType
+from strop.graph.elementwise import Bitcast, Cast
+from strop.graph.host import Host
+from strop.graph.movement import broadcast_shapes
+from strop.graph.types import BOOL, FLOAT32, FLOAT64, DType, TensorType
 
 _UNARY: dict[str, Callable[[Value], Value]] = {
     "Abs": ops.abs,
+    "Acos": ops.acos,
     "Acosh": lambda x: ops.log(x + ops.sqrt(x * x - 1)),
+    "Asin": ops.asin,
     "Asinh": lambda x: _odd(lambda y: ops.log1p(y + y * y / (1 + ops.sqrt(y * y + 1))), x),
+    "Atan": ops.atan,
     "Atanh": lambda x: 0.5 * (ops.log1p(x) - ops.log1p(-x)),
     "BitwiseNot": ops.invert,
     "Ceil": ops.ceil,
@@ -22,6 +33,7 @@ _UNARY: dict[str, Callable[[Value], Value]] = {
     "Cosh": lambda x: 0.5 * (ops.exp(x) + ops.exp(-x)),
     "Erf": ops.erf,
     "Exp": ops.exp,
+    "Expm1": lambda x: ops.where(abs(x) < 1, ops.tanh(x / 2) * (ops.exp(x) + 1), ops.exp(x) - 1),
     "Floor": ops.floor,
     "IsNaN": lambda x: ~ops.equal(x, x),
     "Log": ops.log,
@@ -43,7 +55,7 @@ _BINARY: dict[str, Callable[[Value, Value], Value]] = {
     "BitwiseOr": ops.bitwise_or,
     "BitwiseXor": ops.bitwise_xor,
     "Div": ops.divide,
-    "Equal": ops.equal,
+    "Equal": lambda a, b: _equal_strings(a, b) if a.dtype.hasobject else ops.equal(a, b),
     "Greater": operator.gt,
     "GreaterOrEqual": operator.ge,
     "Less": ops.less,
@@ -54,6 +66,10 @@ _BINARY: dict[str, Callable[[Value, Value], Value]] = {
     "Xor": ops.bitwise_xor,
 }
 _VARIADIC: dict[str, Callable[[Value, Value], Value]] = {"Max": ops.maximum, "Min": ops.minimum, "Sum": ops.add}
+
+
+def _equal_strings(a: Value, b: Value) -> Value:
+    return Host("Equal", lambda x, y: [x == y], (TensorType(BOOL, broadcast_shapes(a.shape, b.shape)),))(a, b)
 
 
 def _odd(positive_half: Callable[[Value], Value], x: Value) -> Value:
@@ -114,12 +130,37 @@ def where(condition: Value, a: Value, b: Value) -> Value:
     return ops.where(condition, a, b)
 
 
+@onnx_rule("BitShift", since=11)
+def shift(x: Value, bits: Value, *, direction: Literal["LEFT", "RIGHT"]) -> Value:
+    return ops.shift_left(x, bits) if direction == "LEFT" else ops.shift_right(x, bits)
+
+
+@onnx_rule("BitCast", since=26)
+def bitcast(x: Value, *, to: int) -> Value:
+    dtype, source = dtype_of(to), x.node.inputs[:1]
+    if dtype.itemsize == 2 and isinstance(x.node.primitive, Cast) and is_half(source[0].dtype):
+        x = source[0]  # it was widened on its way in
+    return Bitcast(dtype)(x)
+
+
+def _converted(x: Value, dtype: DType, saturate: int) -> Value:
+    if (dtype.hasobject and not x.dtype.hasobject) or dtype.name == "float8_e8m0fnu":
+        raise UnsupportedError(f"Strop does not cast to {'strings' if dtype.hasobject else dtype}.")
+    if is_half(dtype):
+        return rounded(x, dtype)
+    if x.dtype.isbuiltin != 1 or dtype.isbuiltin != 1:  # NumPy has no direct casts among the narrow types
+        x = x.astype(FLOAT32)
+    if saturate and dtype.name.startswith("float8"):
+        top = float(ml_dtypes.finfo(dtype).max)
+        x = ops.clip(x, -top, top)
+    return x.astype(dtype)
+
+
 @onnx_rule("Cast", since=6)
 def cast(x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
-    """`saturate` and `round_mode` apply only to 8-bit floats, which `dtype_of` refuses."""
-    return x.astype(dtype_of(to))
+    return x if x.dtype == dtype_of(to) else _converted(x, dtype_of(to), saturate)
 
 
 @onnx_rule("CastLike", since=15)
 def cast_like(x: Value, like: TensorType, *, saturate: int = 1, round_mode: str = "up") -> Value:
-    return x.astype(like.dtype)
+    return x if x.dtype == like.dtype else _converted(x, like.dtype, saturate)

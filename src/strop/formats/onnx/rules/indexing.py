@@ -1,16 +1,21 @@
 """Operators that read, write or mask by position."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Literal
 
+import numpy as np
+
+from strop.formats import limits
+from strop.formats.common.dynamic import nonzero, true_positions
 from strop.formats.onnx.registry import Setting, Static, onnx_rule
+from strop.formats.onnx.rules.arithmetic import remainder
 from strop.graph import ops
 from strop.graph.core import Value
-from strop.graph.indexing import ScatterAdd
-from strop.graph.types import INT32, INT64, replace_axis, resolve_axis
+from strop.graph.indexing import Merge
+from strop.graph.types import BOOL, INT64, replace_axis, resolve_axis
 
-Reduction = Literal["none", "add"]
+Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
+_MERGES: dict[str, Merge] = {"none": "replace", "add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
 
 
 @onnx_rule("Gather")
@@ -25,23 +30,22 @@ def gather_elements(table: Value, indices: Value, *, axis: int = 0) -> Value:
     return ops.take_along_axis(ops.crop(table, [range(n) for n in reached]), indices, axis)
 
 
-def _flat_positions(coordinates: Value, lengths: Sequence[int]) -> Value:
-    """Tuples of coordinates, along the last axis, as positions in the flattened `lengths`."""
-    flat = ops.full(coordinates.shape[:-1], 0, INT64)
-    for at, n in enumerate(lengths):
-        # Looking each coordinate up counts negative ones from the end, and refuses those out of range.
-        flat = flat * n + ops.take(ops.constant(range(n), INT64), coordinates[..., at])
-    return flat
-
-
 @onnx_rule("GatherND", since=11)
 def gather_nd(table: Value, indices: Value, *, batch_dims: int = 0) -> Value:
-    end = batch_dims + indices.shape[-1]
-    lengths, rest = table.shape[batch_dims:end], table.shape[end:]
-    rows = table.reshape(math.prod(table.shape[:batch_dims]), math.prod(lengths), math.prod(rest))
-    flat = _flat_positions(indices, lengths).reshape(rows.shape[0], math.prod(indices.shape[batch_dims:-1]), 1)
-    picked = ops.take_along_axis(rows, ops.broadcast_to(flat, (*flat.shape[:2], rows.shape[2])), 1)
-    return picked.reshape(*indices.shape[:-1], *rest)
+    return ops.gather_nd(table, indices, batch_dims)
+
+
+def _merged(write: Callable[[Value, Value, Merge], Value], table: Value, updates: Value, reduction: Reduction) -> Value:
+    if table.dtype == BOOL and reduction in ("add", "mul"):
+        reduction = "max" if reduction == "add" else "min"
+    if reduction != "mean":
+        return write(table, updates, _MERGES[reduction])
+    counts = write(ops.full(table.shape, 1, INT64), ops.full(updates.shape, 1, INT64), "add")
+    if table.dtype.kind == "f":
+        return write(table, updates, "add") / counts.astype(table.dtype)
+    wide = np.dtype(f"{table.dtype.kind}8")  # narrow integers would overflow; the mean is rounded down
+    total, counts = write(table.astype(wide), updates.astype(wide), "add"), counts.astype(wide)
+    return ((total - remainder(total, counts)) / counts).astype(table.dtype)
 
 
 @onnx_rule("Scatter", since=9)
@@ -51,33 +55,48 @@ def scatter_elements(
 ) -> Value:
     axis = resolve_axis(axis, table.ndim)
     reached = replace_axis(indices.shape, axis, table.shape[axis])
-
-    def spread(x: Value) -> Value:
-        widths = [(0, n - part) for n, part in zip(table.shape, reached, strict=True)]
-        return ops.pad(ScatterAdd(axis, reached)(x, indices), widths)
-
-    if reduction == "add":
-        return table + spread(updates)
-    # ONNX forbids writing a position twice. Exports still do, with equal values, which the mean keeps.
-    writes = spread(ops.full(indices.shape, 1, INT32))
-    dtype = INT32 if table.dtype.kind == "b" else table.dtype
-    written = spread(updates.astype(dtype)) / ops.maximum(writes, 1).astype(dtype)
-    return ops.where(writes > 0, written.astype(table.dtype), table)
+    part = ops.crop(table, [range(n) for n in reached])
+    written = _merged(lambda x, new, merge: ops.scatter(x, indices, new, axis, merge), part, updates, reduction)
+    if reached == table.shape:
+        return written
+    widths = [(0, n - some) for n, some in zip(table.shape, reached, strict=True)]
+    return ops.where(ops.pad(ops.full(reached, True, BOOL), widths), ops.pad(written, widths), table)
 
 
 @onnx_rule("ScatterND", since=11)
 def scatter_nd(table: Value, indices: Value, updates: Value, *, reduction: Reduction = "none") -> Value:
-    lengths, rest = table.shape[: indices.shape[-1]], table.shape[indices.shape[-1] :]
-    rows = updates.reshape(math.prod(indices.shape[:-1]), math.prod(rest))
-    flat = ops.broadcast_to(_flat_positions(indices, lengths).reshape(rows.shape[0], 1), rows.shape)
-    flat_table = table.reshape(math.prod(lengths), rows.shape[1])
-    return scatter_elements(flat_table, flat, rows, reduction=reduction).reshape(*table.shape)
+    return _merged(lambda x, new, merge: ops.scatter_nd(x, indices, new, merge), table, updates, reduction)
+
+
+@onnx_rule("TensorScatter", since=24)
+def write_to_cache(
+    cache: Value,
+    new: Value,
+    starts: Value | None = None,
+    *,
+    axis: int = -2,
+    mode: Literal["linear", "circular"] = "linear",
+) -> Value:
+    at = ops.positions(new, axis) + (0 if starts is None else starts.reshape(-1, *[1] * (new.ndim - 1)))
+    at = ops.fmod(at, cache.shape[axis]) if mode == "circular" else at
+    return ops.scatter(cache, ops.broadcast_to(at, new.shape), new, axis)
+
+
+@onnx_rule("NonZero", since=9)
+def coordinates_of_nonzeros(x: Value) -> Value:
+    return nonzero(x).transpose(1, 0)
+
+
+@onnx_rule("Compress", since=9)
+def compress(x: Value, keep: Value, *, axis: int | None = None) -> Value:
+    return ops.take(x.reshape(x.size) if axis is None else x, true_positions(keep), axis or 0)
 
 
 @onnx_rule("OneHot", since=9)
 def one_hot(indices: Value, depth: Static, values: Setting, *, axis: int = -1) -> Value:
     count, chosen = int(depth.item()), indices.astype(INT64)[..., None]
-    hit = ops.equal(ops.where(chosen < 0, chosen + count, chosen), ops.constant(range(count), INT64))
+    limits.require_table_size(count)
+    hit = ops.equal(ops.where(chosen < 0, chosen + count, chosen), ops.constant(np.arange(count)))
     return ops.moveaxis(ops.where(hit, values[1], values[0]), -1, axis)
 
 

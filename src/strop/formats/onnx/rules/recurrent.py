@@ -6,7 +6,8 @@ from functools import partial
 from typing import Literal, NamedTuple
 
 from strop.errors import ShapeError, UnsupportedError
-from strop.formats.onnx.registry import Floats, Strings, contents, onnx_rule
+from strop.formats.base import known_contents
+from strop.formats.onnx.registry import Floats, Strings, onnx_rule
 from strop.formats.onnx.rules import activations as functions
 from strop.graph import ops
 from strop.graph.core import Value, Values
@@ -71,7 +72,7 @@ def _activations(
 def _initial_state(state: Value | None, zeros: Value, layout: int) -> Value:
     if state is None:
         return zeros
-    stored = contents(state)
+    stored = known_contents(state)
     if stored is not None and not stored.any():  # the exporter's way of saying "no state", not something to learn
         state = ops.stop_gradient(state)
     state = ops.moveaxis(state, 1, 0) if layout else state

@@ -8,9 +8,10 @@ import numpy as np
 from strop.formats.onnx.registry import Ints, Static, onnx_rule
 from strop.formats.onnx.rules.shapes import listed
 from strop.graph import ops
-from strop.graph.core import Value
+from strop.graph.core import Value, Values
+from strop.graph.ordering import cumulative
 from strop.graph.reduction import Axes, Combine, arg_extreme
-from strop.graph.types import FLOAT32, resolve_axis
+from strop.graph.types import FLOAT32
 
 Reduction = Callable[[Value, Axes, bool], Value]
 
@@ -74,16 +75,19 @@ _define_search("ArgMin", "minimum")
 
 @onnx_rule("CumSum", since=11)
 def running_sum(x: Value, axis: Static, *, exclusive: int = 0, reverse: int = 0) -> Value:
-    """Adding a shifted copy doubles the span that each element covers, so this takes log(length) passes."""
-    along = resolve_axis(axis.item(), x.ndim)
+    return cumulative("add", x, axis.item(), bool(exclusive), bool(reverse))
 
-    def shifted(y: Value, distance: int) -> Value:
-        widths = (-distance, distance) if reverse else (distance, -distance)
-        return ops.pad(y, [widths if at == along else (0, 0) for at in range(y.ndim)])
 
-    if exclusive and x.size:
-        x = shifted(x, 1)
-    span = 1
-    while span < x.shape[along]:
-        x, span = x + shifted(x, span), span * 2
-    return x
+@onnx_rule("CumProd", since=26)
+def running_product(x: Value, axis: Static, *, exclusive: int = 0, reverse: int = 0) -> Value:
+    return cumulative("multiply", x, axis.item(), bool(exclusive), bool(reverse))
+
+
+@onnx_rule("TopK", since=10)
+def top_k(x: Value, k: Static, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> Values:
+    return ops.top_k(x, k.item(), axis, bool(largest))
+
+
+@onnx_rule("TopK")
+def top_k_by_attribute(x: Value, *, k: int, axis: int = -1) -> Values:
+    return ops.top_k(x, k, axis)

@@ -8,6 +8,7 @@ from typing import Literal
 import numpy as np
 
 from strop.errors import ShapeError
+from strop.formats import limits
 from strop.formats.onnx.registry import Floats, Ints, Static, onnx_rule
 from strop.graph import ops
 from strop.graph.core import Value
@@ -16,18 +17,24 @@ from strop.graph.types import FLOAT32, INT64, Array, replace_axis, resolve_axis
 Mode = Literal["nearest", "linear", "cubic"]
 Rounding = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
 Coordinates = Literal[
-    "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric", "tf_half_pixel_for_nn"
+    "half_pixel",
+    "half_pixel_symmetric",
+    "pytorch_half_pixel",
+    "align_corners",
+    "asymmetric",
+    "tf_half_pixel_for_nn",
+    "tf_crop_and_resize",
 ]
 
 
-def _sources(coordinates: Coordinates, old: int, new: int, scale: float) -> Array:
+def _sources(coordinates: Coordinates, old: int, new: int, scale: float, length: float) -> Array:
     """Where each new cell lies among the old ones. In float32, so that ties fall as they do in other runtimes."""
     at: Array = np.arange(new, dtype=FLOAT32)
     match coordinates:
         case "asymmetric":
             at /= scale
         case "align_corners":
-            at = at * (old - 1) / max(new - 1, 1)
+            at = at * (old - 1) / (length - 1) if length > 1 else at * 0
         case "tf_half_pixel_for_nn":
             at = (at + 0.5) / scale
         case "half_pixel_symmetric":
@@ -67,6 +74,8 @@ class _Filter:
     def apply(self, x: Value, axis: int, sources: Array, scale: float) -> Value:
         stretch = min(scale, 1) if self.antialias else 1
         reach = math.ceil((1 if self.cubic is None else 2) / stretch)
+        limits.require_table_size(2 * reach, len(sources))
+        limits.require_node_count(2 * reach)
         taps = np.floor(sources).astype(INT64) + np.arange(1 - reach, reach + 1)[:, None]
         weights = self.weigh(np.abs(taps - sources) * stretch)
         inside = taps.clip(0, x.shape[axis] - 1)
@@ -94,7 +103,7 @@ def _targets(old: Ints, scales: Array | None, sizes: Array | None, policy: str) 
 @onnx_rule("Resize", since=11)
 def resize(
     x: Value,
-    roi: Static | None = None,  # this and extrapolation_value concern only tf_crop_and_resize
+    roi: Static | None = None,
     scales: Static | None = None,
     sizes: Static | None = None,
     *,
@@ -114,10 +123,23 @@ def resize(
         raise ShapeError(f"Cannot resize {x.type} to the lengths {[new for new, _ in targets]}.")
     smooth = _Filter(cubic_coeff_a if mode == "cubic" else None, bool(antialias), bool(exclude_outside))
     y = x if mode == "nearest" or x.dtype.kind == "f" else x.astype(FLOAT32)
-    for axis, (new, scale) in zip(axes, targets, strict=True):
-        if scale != 1:
-            sources = _sources(coordinate_transformation_mode, x.shape[axis], new, scale)
-            y = _nearest(y, axis, sources, nearest_mode) if mode == "nearest" else smooth.apply(y, axis, sources, scale)
+    inside = ops.constant(True)
+    for at, (axis, (new, scale)) in enumerate(zip(axes, targets, strict=True)):
+        old = x.shape[axis]
+        limits.require_table_size(max(new, old), 4)
+        if coordinate_transformation_mode == "tf_crop_and_resize" and roi is not None:
+            start, end = roi.reshape(2, -1)[:, at] * (old - 1)
+            sources = start + np.arange(new) * (end - start) / (new - 1) if new > 1 else np.array([(start + end) / 2])
+            valid = (sources >= 0) & (sources <= old - 1)
+            inside = inside & ops.constant(valid.reshape(new, *[1] * (x.ndim - axis - 1)))
+        elif scale != 1:
+            length = new if sizes is not None and sizes.size else old * scale
+            sources = _sources(coordinate_transformation_mode, old, new, scale, length)
+        else:
+            continue
+        y = _nearest(y, axis, sources, nearest_mode) if mode == "nearest" else smooth.apply(y, axis, sources, scale)
+    if inside.ndim:
+        y = ops.where(inside, y, ops.constant(extrapolation_value).astype(y.dtype))
     return y.astype(x.dtype)
 
 

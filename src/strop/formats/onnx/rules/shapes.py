@@ -6,6 +6,7 @@ from typing import Literal
 import numpy as np
 
 from strop.errors import ShapeError
+from strop.formats import limits
 from strop.formats.onnx.registry import Ints, Setting, Static, onnx_rule
 from strop.graph import ops
 from strop.graph.core import Value, Values
@@ -79,6 +80,7 @@ def expand(x: Value, shape: Static) -> Value:
 @onnx_rule("Tile", since=6)
 def tile(x: Value, repeats: Static) -> Value:
     pairs = list(zip(repeats.tolist(), x.shape, strict=True))
+    limits.require_tensor_size([count * n for count, n in pairs], x.dtype.itemsize)
     spaced = ops.reshape(x, [length for n in x.shape for length in (1, n)])
     repeated = ops.broadcast_to(spaced, [length for pair in pairs for length in pair])
     return ops.reshape(repeated, [count * n for count, n in pairs])
@@ -106,6 +108,8 @@ def split_unevenly(
 ) -> Values:
     """Without `lengths`, the last part may be shorter than the others."""
     total, count = x.shape[resolve_axis(axis, x.ndim)], num_outputs or outputs
+    if count != outputs:
+        raise ShapeError(f"It names {outputs} outputs, but num_outputs is {count}.")
     most = -(-total // count)
     return ops.split(x, listed(lengths) or [len(range(total)[at * most :][:most]) for at in range(count)], axis)
 
@@ -142,6 +146,7 @@ def pad(
     if mode != "constant":
         x = ops.pad(x, [(min(low, 0), min(high, 0)) for low, high in widths])
         for axis, (low, high) in enumerate(widths):
+            limits.require_table_size(x.shape[axis] + max(low, 0) + max(high, 0))
             sources = np.pad(np.arange(x.shape[axis]), (max(low, 0), max(high, 0)), mode)
             x = ops.take(x, ops.constant(sources), axis)
         return x

@@ -4,10 +4,14 @@ import dataclasses
 import math
 from typing import Literal
 
+import numpy as np
+
 from strop.errors import ShapeError
-from strop.formats.onnx.registry import Ints, onnx_rule
+from strop.formats import limits
+from strop.formats.onnx.registry import Ints, Static, onnx_rule
 from strop.graph import ops
-from strop.graph.core import Value
+from strop.graph.core import Value, Values
+from strop.graph.types import INT64
 from strop.graph.window import Window
 
 AutoPad = Literal["NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"]
@@ -42,10 +46,12 @@ def _halves(total: int, auto_pad: AutoPad) -> tuple[int, int]:
     return (less, more) if auto_pad == "SAME_UPPER" else (more, less)
 
 
-def _window(x: Value, size: Ints, strides: Ints, dilations: Ints, pads: Ints, auto_pad: AutoPad) -> Window:
+def window_over(x: Value, size: Ints, strides: Ints, dilations: Ints, pads: Ints, auto_pad: AutoPad) -> Window:
     if x.ndim != len(size) + 2:
         raise ShapeError(f"A window of {list(size)} needs a batch, channels and {len(size)} more axes, not {x.type}.")
     window = ops.sliding_window(size, strides, dilations, _pairs(() if auto_pad == "VALID" else pads, len(size)))
+    reach = zip(x.shape[2:], _spans(window), window.padding, strict=True)
+    limits.require_table_size(*(max(n + sum(pads), span) for n, span, pads in reach))
     if not auto_pad.startswith("SAME"):
         return window
     axes = zip(x.shape[2:], window.strides, _spans(window), strict=True)
@@ -67,7 +73,9 @@ def conv(
     strides: Ints = (),
 ) -> Value:
     filters = _filters(weights, kernel_shape)
-    y = ops.conv(channels_last(x), filters, _window(x, weights.shape[2:], strides, dilations, pads, auto_pad), group)
+    y = ops.conv(
+        channels_last(x), filters, window_over(x, weights.shape[2:], strides, dilations, pads, auto_pad), group
+    )
     return channels_first(y if bias is None else y + bias)
 
 
@@ -87,7 +95,7 @@ def conv_transpose(
     strides: Ints = (),
 ) -> Value:
     filters, rank = _filters(weights, kernel_shape), weights.ndim - 2
-    window = _window(x, weights.shape[2:], strides, dilations, pads, "VALID" if auto_pad == "VALID" else "NOTSET")
+    window = window_over(x, weights.shape[2:], strides, dilations, pads, "VALID" if auto_pad == "VALID" else "NOTSET")
     padding, space, zeros = [], [], []
     for axis, (n, stride, span) in enumerate(zip(x.shape[2:], window.strides, _spans(window), strict=True)):
         covered, extra = (n - 1) * stride + span, output_padding[axis] if output_padding else 0
@@ -129,11 +137,52 @@ def max_pool(
     ceil_mode: int = 0,
     dilations: Ints = (),
     pads: Ints = (),
-    storage_order: int = 0,  # concerns only the second output, the indices
+    storage_order: int = 0,
     strides: Ints = (),
+    outputs: int = 1,
+) -> Values:
+    window = window_over(x, kernel_shape, strides, dilations, pads, auto_pad)
+    window = _extended(window, _overhang(x, window, ceil_mode))
+    y = channels_first(ops.max_pool(channels_last(x), window))
+    return (y, _winners(x, y, window, storage_order)) if outputs > 1 else (y,)
+
+
+def _winners(x: Value, y: Value, window: Window, column_major: int) -> Value:
+    """Where in the flattened `x` each maximum first occurs."""
+    space = x.shape[2:]
+    limits.require_node_count(math.prod(window.size))
+    places = np.arange(math.prod(space)).reshape(space, order="F" if column_major else "C")
+    places, cells = np.pad(places, window.padding, constant_values=-1), ops.pad(x, [(0, 0), (0, 0), *window.padding])
+    found = ops.full(y.shape, 0, INT64)
+    for tap in reversed(list(np.ndindex(window.size))):
+        axes = zip(tap, y.shape[2:], window.strides, window.dilations, strict=True)
+        seen = tuple(slice(k * d, k * d + (n - 1) * s + 1, s) for k, n, s, d in axes)
+        at = ops.constant(places[seen])
+        found = ops.where(ops.equal(cells[(..., *seen)], y) & (at >= 0), at, found)
+    return found + (ops.positions(x, 0) * x.shape[1] + ops.positions(x, 1)) * math.prod(space)
+
+
+@onnx_rule("MaxUnpool", since=9)
+def max_unpool(
+    x: Value, places: Value, shape: Static | None = None, *, kernel_shape: Ints, pads: Ints = (), strides: Ints = ()
 ) -> Value:
-    window = _window(x, kernel_shape, strides, dilations, pads, auto_pad)
-    return channels_first(ops.max_pool(channels_last(x), _extended(window, _overhang(x, window, ceil_mode))))
+    """The places count in the shape that pooling implies. A larger `shape` pads that at its ends."""
+    window = window_over(x, kernel_shape, strides, (), pads, "NOTSET")
+    axes = zip(x.shape[2:], window.strides, window.size, window.padding, strict=True)
+    implied = (*x.shape[:2], *((n - 1) * stride + size - sum(pair) for n, stride, size, pair in axes))
+    y = ops.scatter(ops.full([math.prod(implied)], 0, x.dtype), places.reshape(-1), x.reshape(-1), 0).reshape(*implied)
+    return y if shape is None else ops.pad(y, [(0, n - old) for n, old in zip(shape.tolist(), implied, strict=True)])
+
+
+@onnx_rule("Col2Im", since=18)
+def fold(x: Value, image: Static, block: Static, *, dilations: Ints = (), pads: Ints = (), strides: Ints = ()) -> Value:
+    """Each channel is a transposed convolution of its blocks, with one filter for each cell of a block."""
+    window = ops.sliding_window(block.tolist(), strides, dilations, _pairs(pads, block.size))
+    cells, space = math.prod(window.size), image.tolist()
+    limits.require_table_size(cells, cells)
+    blocks = x.reshape(x.shape[0] * (x.shape[1] // cells), cells, *window.slide((1, *space, 1), 1)[1:-1])
+    filters = ops.constant(np.eye(cells, dtype=x.dtype).reshape(*window.size, 1, cells))
+    return ops.conv_transpose(channels_last(blocks), filters, window, space).reshape(x.shape[0], -1, *space)
 
 
 @onnx_rule("AveragePool")
@@ -148,7 +197,7 @@ def average_pool(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Value:
-    window = _window(x, kernel_shape, strides, dilations, pads, auto_pad)
+    window = window_over(x, kernel_shape, strides, dilations, pads, auto_pad)
     overhang, cells = _overhang(x, window, ceil_mode), channels_last(x)
     if count_include_pad and not any(overhang):
         return channels_first(ops.sum_pool(cells, window) / math.prod(window.size))
@@ -170,7 +219,7 @@ def norm_pool(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Value:
-    window = _window(x, kernel_shape, strides, dilations, pads, auto_pad)
+    window = window_over(x, kernel_shape, strides, dilations, pads, auto_pad)
     total = ops.sum_pool(abs(channels_last(x)) ** p, _extended(window, _overhang(x, window, ceil_mode)))
     return channels_first(total ** (1 / p))
 
