@@ -26,3 +26,10 @@ def within(place: str) -> Iterator[None]:
         yield
     except StropError as error:
         raise type(error)(f"{place}: {error}") from error.__cause__
+
+
+class DeadlineError(StropError, TimeoutError):
+    """A run was stopped at its time limit."""
+
+    def __init__(self, problem: str = "The run did not finish within its time limit.", *, remedy: str = "") -> None:
+        super().__init__(problem, remedy=remedy)

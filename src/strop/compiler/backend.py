@@ -4,9 +4,13 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import Literal
 
 from strop.graph.core import Graph, Variable
 from strop.graph.types import Array
+
+# The error that a backend may make, so plain float32 arithmetic meets all three.
+Precision = Literal["auto", "float32", "bfloat16"]
 
 
 @dataclass(frozen=True)
@@ -32,8 +36,9 @@ class Executable(ABC):
 
 
 class Backend(ABC):
-    def __init__(self, threads: int) -> None:
+    def __init__(self, threads: int, precision: Precision = "auto") -> None:
         self.threads = threads
+        self.precision = precision
 
     @abstractmethod
     def compile(self, program: Program) -> Executable: ...

@@ -12,7 +12,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from strop.compiler.lower import Affine
+from strop.compiler.lowering.primitives import Affine
 from strop.graph.core import Primitive
 from strop.graph.movement import Broadcast, Reshape, Slice, Transpose
 from strop.graph.types import Array, Shape

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from strop.compiler.layout import Layout
+from strop.compiler.lowering.primitives import Matrix
 from strop.graph.core import Node, Variable
 from strop.graph.types import Array, DType
 
@@ -23,6 +24,22 @@ class Buffer:
     @property
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
+
+    @property
+    def root(self) -> Buffer:
+        """The buffer that owns the memory."""
+        return self
+
+
+@dataclass(eq=False)
+class Alias(Buffer):
+    """The memory of `parent`, read as another element type."""
+
+    parent: Buffer
+
+    @property
+    def root(self) -> Buffer:
+        return self.parent.root
 
 
 @dataclass(eq=False)
@@ -60,18 +77,30 @@ class Access(NamedTuple):
     strides: tuple[int, ...]
 
 
+class Indexing(NamedTuple):
+    operand: int
+    length: int  # of the indexed axis
+    stride: int
+    merge: str = ""  # how a scatter combines the old and the new
+
+
+class Mixing(NamedTuple):
+    passes: tuple[tuple[int, int, Matrix], ...]  # a kept loop, a reduced one, and the matrix; -1 for a loop of length 1
+    guarded: bool
+
+
 class Term(NamedTuple):
     """One operation of a nest. `arguments` number earlier terms.
 
     op            arguments         detail
     constant                        the number, as its bytes
     load                            the operand's number
-    gather        index             operand, and the length and stride of the indexed axis
-    reduce        term              how to combine
+    gather        index             an Indexing
+    reduce        term              how to combine, or a Mixing
     store, add_to term              operand
-    scatter       term, index       as for gather; adds
-    cast          term
-    any other     its operands      (the name of an elementwise function)
+    scatter       term, index       an Indexing
+    cast, bitcast term
+    any other     its operands      (the name of an elementwise function or of a dot product)
     """
 
     op: str
@@ -82,7 +111,7 @@ class Term(NamedTuple):
     @property
     def operand(self) -> int | None:
         if self.op in ("gather", "scatter"):
-            return int(self.detail[0])
+            return int(self.detail.operand)
         return self.detail if self.op in ("load", "store", "add_to") else None
 
     @property
@@ -101,6 +130,10 @@ class Nest(NamedTuple):
     @property
     def points(self) -> int:
         return math.prod(self.sizes)
+
+    @property
+    def mixing(self) -> Mixing | None:
+        return next((term.detail for term in self.terms if isinstance(term.detail, Mixing)), None)
 
     def loops(self, *, reduced: bool) -> list[int]:
         return [loop for loop, flag in enumerate(self.reduced) if flag == reduced]
@@ -130,6 +163,15 @@ class Step:
         """Each buffer that the step uses, and whether it writes to it."""
         raise NotImplementedError
 
+    def walk(self) -> Iterator[Step]:
+        """This step and those inside it."""
+        yield self
+
+    @property
+    def commits(self) -> bool:
+        """Whether it changes a variable."""
+        return any(writes and isinstance(buffer, Stored) for buffer, writes in self.touches())
+
 
 @dataclass(eq=False)
 class Kernel(Step):
@@ -137,7 +179,8 @@ class Kernel(Step):
     operands: list[tuple[Buffer, int]]  # and the offset of the first point's element
 
     def touches(self) -> Iterator[tuple[Buffer, bool]]:
-        return ((self.operands[term.operand][0], term.writes) for term in self.nest.terms if term.operand is not None)
+        terms = self.nest.terms
+        return ((self.operands[term.operand][0].root, term.writes) for term in terms if term.operand is not None)
 
 
 @dataclass(eq=False)
@@ -159,8 +202,19 @@ class HostCall(Step):
     outputs: list[View]
 
     def touches(self) -> Iterator[tuple[Buffer, bool]]:
-        yield from ((view.buffer, False) for view in self.inputs)
+        yield from ((view.buffer.root, False) for view in self.inputs)
         yield from ((view.buffer, True) for view in self.outputs)
+
+
+@dataclass(eq=False)
+class Test(Step):
+    """The first step of a loop's body. It ends the loop unless the flag is as `wanted`."""
+
+    flag: View
+    wanted: bool
+
+    def touches(self) -> Iterator[tuple[Buffer, bool]]:
+        yield self.flag.buffer.root, False
 
 
 @dataclass(eq=False)
@@ -171,10 +225,19 @@ class Loop(Step):
     threads: int  # more than one if each takes whole steps, with a body's memory of its own
     cursors: list[Cursor] = field(default_factory=list)
 
+    def cursor(self, parent: Buffer, size: int, per_step: int = 0, per_thread: int = 0) -> Cursor:
+        self.cursors.append(Cursor(parent.dtype, size, self.body, parent, per_step, per_thread))
+        return self.cursors[-1]
+
+    def walk(self) -> Iterator[Step]:
+        yield self
+        for step in self.body.steps:
+            yield from step.walk()
+
     def touches(self) -> Iterator[tuple[Buffer, bool]]:
         for step in self.body.steps:
             for buffer, writes in step.touches():
-                outer = buffer.parent if isinstance(buffer, Cursor) and buffer in self.cursors else buffer
+                outer = buffer.parent.root if isinstance(buffer, Cursor) and buffer in self.cursors else buffer
                 if outer not in self.body.buffers:
                     yield outer, writes
 

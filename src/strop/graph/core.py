@@ -15,6 +15,7 @@ import numpy as np
 from strop.errors import ShapeError, StropError, UnsupportedError
 from strop.graph.operators import Operators
 from strop.graph.types import Array, DType, Shape, TensorType, aligned_empty, compact, type_of
+from strop.system.deadline import check_deadline
 
 Values: TypeAlias = tuple["Value", ...]
 Gradients: TypeAlias = Sequence["Value | None"]
@@ -309,6 +310,7 @@ class Graph:
         held = dict(zip(self.inputs, arrays, strict=True))
         kept = set(self.outputs)
         for node in self.nodes:
+            check_deadline()
             results = node.evaluate(*(held[value] for value in node.inputs))
             for value, result in zip(node.outputs, results, strict=True):
                 held.setdefault(value, result)

@@ -14,7 +14,20 @@ from strop.backends.cpu.kernel import fill_kernel, nest_kernel
 from strop.backends.cpu.plan import Plan
 from strop.backends.cpu.schedule import SHARED_CYCLES, cycles
 from strop.compiler.memory import MemoryPlan
-from strop.compiler.steps import Argument, Block, Buffer, Cursor, Fill, HostCall, Kernel, Loop, Step, Stored
+from strop.compiler.steps import (
+    Alias,
+    Argument,
+    Block,
+    Buffer,
+    Cursor,
+    Fill,
+    HostCall,
+    Kernel,
+    Loop,
+    Step,
+    Stored,
+    Test,
+)
 from strop.graph.core import Variable
 from strop.graph.types import Array
 
@@ -46,6 +59,7 @@ class Assembly:
         self.steps: dict[int, Step] = {}  # by the word at which their instruction starts
         self.threads = 1
         self.slots = Slot.ARGUMENTS + arguments
+        self.commit: int | None = None  # the word at which variables begin to change
         self._words: list[int] = []
         self._block(block, plan.memory[block], Slot.ARENA)
         self.table = np.array(self._words, np.int64)
@@ -53,6 +67,8 @@ class Assembly:
     def address(self, buffer: Buffer, element: int = 0) -> Address:
         if isinstance(buffer, Argument):
             start = Address(Slot.ARGUMENTS + buffer.position, 0)
+        elif isinstance(buffer, Alias):
+            start = self.address(buffer.parent)
         elif isinstance(buffer, Stored):
             start = self._keep(buffer.source.array if isinstance(buffer.source, Variable) else buffer.source)
         else:
@@ -84,15 +100,20 @@ class Assembly:
         self.threads = max(self.threads, team)
         turns = itertools.cycle(range(team))
         pending: list[_Use] = []
-        for step, shared in zip(block.steps, large, strict=True):
+        for step, is_large in zip(block.steps, large, strict=True):
+            shared = is_large or isinstance(step, Test)
             owner = SHARED if shared else 0
+            if self.commit is None and step.commits:
+                # A fault or a timeout must stop all of the changes or none, so every thread has to know of it by now.
+                self._words += [Op.BARRIER, 2]
+                pending, self.commit = [], len(self._words)
             if team > 1:
                 spans = [(*self.address(buffer), buffer.nbytes, writes) for buffer, writes in step.touches()]
                 if isinstance(step, Loop):
                     spans.append((slot, memory.offsets[step], memory.bytes_of(step), True))
                 uses = [_Use(at, start, start + size, writes, 0) for at, start, size, writes in spans]
                 waits = {old.owner for old in pending for new in uses if _collide(old, new)}
-                if not shared and not isinstance(step, HostCall):
+                if not shared and not any(isinstance(x, HostCall | Test) for x in step.walk()):
                     # A small step follows the one that it depends on; unrelated ones are dealt round.
                     owner = (
                         next(iter(waits)) if len(waits) == 1 and SHARED not in waits else 0 if waits else next(turns)
@@ -110,6 +131,16 @@ class Assembly:
         self.steps[start] = step
         if isinstance(step, Loop):
             self._loop(step, owner, memory.bodies[step], Address(slot, memory.offsets[step]))
+        elif isinstance(step, Test):
+            self._words += [
+                Op.TEST,
+                0,
+                owner,
+                step.wanted,
+                0,
+                0,
+                *self.address(step.flag.buffer, step.flag.layout.offset),
+            ]
         else:
             function, tasks, operands = self._call(step)
             self._words += [Op.KERNEL, 0, owner, tasks, function, 0, *itertools.chain(*operands)]
@@ -126,7 +157,7 @@ class Assembly:
         else:
             assert isinstance(step, Fill)
             number = np.array(step.value, step.buffer.dtype)
-            code = jit.load(self.plan.target, fill_kernel, np.dtype(f"u{number.itemsize}"))
+            code = jit.load(self.plan.target, fill_kernel, np.dtype(f"V{number.itemsize}"))
             runs = [
                 (at, min(_FILL_RUN, a + n - at)) for a, n in step.runs.tolist() for at in range(a, a + n, _FILL_RUN)
             ]
@@ -141,7 +172,9 @@ class Assembly:
         slot = self._new_slot()
         cursors = [(slot, *arena, 0, memory.size if loop.threads > 1 else 0)]
         for cursor in loop.cursors:
-            if cursor.size and (cursor.parent in self.addresses or isinstance(cursor.parent, Argument | Stored)):
+            if cursor.size and (
+                cursor.parent.root in self.addresses or isinstance(cursor.parent.root, Argument | Stored)
+            ):
                 cursors.append(self._cursor(cursor, loop))
         mode = DIVIDED if loop.threads > 1 else owner
         self._words += [Op.LOOP, 0, mode, loop.length, len(cursors), 0, *itertools.chain(*cursors)]

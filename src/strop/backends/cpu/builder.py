@@ -24,8 +24,9 @@ _BITWISE = {"&": "and", "|": "or", "^": "xor", "<<": "shl"}
 
 
 def scalar_type(dtype: DType) -> str:
-    if dtype.kind == "f":
-        return {2: "half", 4: "float", 8: "double"}[dtype.itemsize]
+    """Types that have no arithmetic here, such as float16, are only moved, so an integer of their width will do."""
+    if dtype.char in "fd":
+        return "float" if dtype.char == "f" else "double"
     return "i1" if dtype.kind == "b" else f"i{8 * dtype.itemsize}"
 
 
@@ -34,9 +35,9 @@ def llvm_type(dtype: DType, lanes: int) -> str:
 
 
 def _literal(number: Any, dtype: DType) -> str:
-    if dtype.kind == "f":
+    if dtype.char in "fd":
         return f"0x{struct.unpack('Q', struct.pack('d', float(dtype.type(number))))[0]:016X}"
-    return str(int(number))
+    return str(int(number) if dtype.kind in "biu" else int.from_bytes(np.array(number, dtype).tobytes(), "little"))
 
 
 def _operator(symbol: str, *, reflected: bool = False) -> Callable[[Any, Any], Reg]:
@@ -322,5 +323,5 @@ class Builder:
 
 def mangled(dtype: DType, lanes: int) -> str:
     """A type as it is spelt in the name of an intrinsic."""
-    scalar = f"f{8 * dtype.itemsize}" if dtype.kind == "f" else scalar_type(dtype)
+    scalar = f"f{8 * dtype.itemsize}" if dtype.char in "fd" else scalar_type(dtype)
     return scalar if lanes == 1 else f"v{lanes}{scalar}"

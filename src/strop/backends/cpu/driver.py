@@ -28,11 +28,13 @@ class Slot(_Words):
     JOB = auto()
     SCRATCH = auto()
     ARENA = auto()
+    BROKEN = auto()  # not an address: set when a test has ended the innermost loop
     ARGUMENTS = auto()  # the caller's arrays, then the loops' cursors
 
 
 class Job(_Words):
-    FAULT = auto()  # the address of the instruction that failed; kernels are skipped once it is set
+    FAULT = auto()  # a `Fault`, or the address of the instruction that failed; kernels are skipped once it is set
+    AGREED = auto()  # that word as it was at the last barrier, which is the same for the whole team
     INDEX = auto()  # the index that was out of range,
     LENGTH = auto()  # and of what
     START = auto()
@@ -45,12 +47,26 @@ class Job(_Words):
     ARENA = auto()
     TIMED = auto()
     ARRAYS = auto()  # a Python tuple, for the time of one call
+    DEADLINE = auto()  # on the monotonic clock, in nanoseconds; 0 for none
+    COMMIT = auto()  # the first instruction that changes a variable; from there on the deadline does not count
+    POLLED = auto()  # when a loop last looked for signals
+    RAISED = auto()  # the three objects of a signal handler's exception
+    RAISED_VALUE = auto()
+    RAISED_TRACEBACK = auto()
+
+
+class Fault(_Words):
+    NONE = auto()
+    HOST = auto()
+    EXPIRED = auto()
+    SIGNAL = auto()
 
 
 class Op(_Words):
     KERNEL = auto()
     BARRIER = auto()
     LOOP = auto()
+    TEST = auto()  # has the wanted value as its count, and one operand
 
 
 class Field(_Words):
@@ -83,9 +99,11 @@ ROW = 32
 ARRIVED, GENERATION, PATIENCE = 0, 16, 24
 STATE, WORK, NUMBER, LEADER, SEMAPHORE = 0, 1, 2, 3, 16
 SPINNING, BUSY, ASLEEP = range(3)
-# How often a thread looks before it sleeps, or at a barrier yields: some hundreds of microseconds. But if a worker finds
-# itself on the leader's processor, then whoever spins is holding up the very thread that it waits for.
+# How often a thread looks before it sleeps, or at a barrier yields: some hundreds of microseconds. But if a worker
+# finds itself on the leader's processor, then whoever spins is holding up the very thread that it waits for.
 PATIENT, CROWDED = 1 << 14, 1
+
+_POLL_NANOSECONDS = 50_000_000
 
 # Flush-to-zero and denormals-are-zero, with every exception masked. x86 takes a slow path for each denormal.
 _FAST_FLOATS = 0x9FC0
@@ -165,6 +183,7 @@ def _barrier(code: Builder) -> None:
         last = (_atomic(code, "add", code.offset(pool, ARRIVED), 1) + 1).equals(team)
         with code.when(last):
             code.write(pool, ARRIVED, 0)
+            code.write(job, Job.AGREED, code.read(job, Job.FAULT))
             _atomic(code, "add", generation, 1)
 
         def wait(_: list[Reg]) -> tuple[Reg, list[Reg]]:
@@ -183,11 +202,31 @@ def _interpret(code: Builder) -> None:
         job = code.pointer(code.read(bases, Slot.JOB), INT64)
         clock = Pointer(code.emit("alloca [2 x i64]", INT64).name, INT64)
 
+        fault = code.offset(job, Job.FAULT)
+
+        def now() -> Reg:
+            code.call(threads.CLOCK, (INT32, 1), code.constant(1, INT32), clock)
+            return code.read(clock, 0) * 10**9 + code.read(clock, 1)
+
         def stamp(instruction: Pointer, sign: int) -> None:
             with code.when(code.read(job, Job.TIMED).differs(0)):
-                code.call(threads.CLOCK, (INT32, 1), code.constant(1, INT32), clock)
-                now = (code.read(clock, 0) * 10**9 + code.read(clock, 1)) * sign
-                code.emit(f"atomicrmw add {code.offset(instruction, Field.NANOSECONDS)}, {now} monotonic", INT64)
+                code.emit(
+                    f"atomicrmw add {code.offset(instruction, Field.NANOSECONDS)}, {now() * sign} monotonic", INT64
+                )
+
+        def expire(instruction: Pointer) -> None:
+            deadline = code.read(job, Job.DEADLINE)
+            counts = deadline.differs(0) & (code.address(instruction) < code.read(job, Job.COMMIT))
+            with code.when(counts), code.when(now() > deadline):
+                _exchange_if(code, fault, Fault.NONE, Fault.EXPIRED)
+
+        def test(instruction: Pointer) -> Reg:
+            """Whether the loop goes on. It may never end by itself, so the caller's thread looks out for Ctrl-C."""
+            with code.when(code.read(bases, Slot.SCRATCH).equals(code.read(job, Job.SCRATCH))):
+                _poll_signals(code, job, now())
+            flag = code.read(operand_pointer(code, (instruction, bases, bases), 0, BYTE))
+            holds = code.convert("zext", flag.differs(0), INT64).equals(code.read(instruction, Field.COUNT))
+            return holds & code.select(team > 1, code.read(job, Job.AGREED), _peek(code, fault)).equals(Fault.NONE)
 
         def share(instruction: Pointer, divided: int) -> tuple[Reg, Reg]:
             """This thread's part of the tasks or steps."""
@@ -199,7 +238,8 @@ def _interpret(code: Builder) -> None:
 
         def kernel(instruction: Pointer) -> None:
             first, stop = share(instruction, SHARED)
-            with code.when((first < stop) & _peek(code, code.offset(job, Job.FAULT)).equals(0)):
+            expire(instruction)
+            with code.when((first < stop) & _peek(code, fault).equals(Fault.NONE)):
                 stamp(instruction, -1)
                 function = code.pointer(code.read(instruction, Field.FUNCTION), INT64)
                 code.lines.append(f"call void {function.name}({instruction}, {bases}, {first}, {stop})")
@@ -213,7 +253,9 @@ def _interpret(code: Builder) -> None:
             # With fewer steps than threads, some take none; the rest number their own memory from 0.
             seat = code.select(first < me, first, me)
 
-            def step(number: Reg) -> None:
+            def step(values: list[Reg]) -> tuple[Reg, list[Reg]]:
+                (number,) = values
+
                 def move(at: Reg) -> None:
                     slot, parent, offset, per_step, per_thread = (code.read(cursors, at + x) for x in CursorField)
                     code.write(bases, slot, code.read(bases, parent) + offset + number * per_step + seat * per_thread)
@@ -222,8 +264,11 @@ def _interpret(code: Builder) -> None:
                 body = code.address(code.offset(cursors, words))
                 inner = code.select(together, me, 0), code.select(together, team, 1)
                 code.call("interpret", None, body, following, bases, *inner)
+                return (number + 1 < stop) & code.read(bases, Slot.BROKEN).equals(0), [number + 1]
 
-            code.each(first, stop, step)
+            with code.when(first < stop):
+                code.repeat([first], step)
+            code.write(bases, Slot.BROKEN, 0)
 
         def one(values: list[Reg]) -> tuple[Reg, list[Reg]]:
             instruction = code.pointer(values[0], INT64)
@@ -234,10 +279,25 @@ def _interpret(code: Builder) -> None:
                 code.call("barrier", None, job)
             with code.when(op.equals(Op.LOOP)):
                 loop(instruction, following)
-            return following < end, [following]
+            with code.when(op.equals(Op.TEST)), code.when(test(instruction) ^ 1):
+                code.write(bases, Slot.BROKEN, 1)
+            return (following < end) & code.read(bases, Slot.BROKEN).equals(0), [following]
 
         with code.when(start < end):
             code.repeat([start], one)
+
+
+def _poll_signals(code: Builder, job: Pointer, now: Reg) -> None:
+    """Now and then let Python run its signal handlers. What one raises is kept in the job."""
+    last = code.read(job, Job.POLLED)
+    with code.when(now - last > _POLL_NANOSECONDS):
+        code.write(job, Job.POLLED, now)
+        with code.when(last.differs(0)):
+            state = code.call("PyGILState_Ensure", (INT32, 1))
+            with code.when(code.call("PyErr_CheckSignals", (INT32, 1)).differs(0)):
+                code.call("PyErr_Fetch", None, *(code.offset(job, Job.RAISED + at) for at in range(3)))
+                code.write(job, Job.FAULT, Fault.SIGNAL)
+            code.call("PyGILState_Release", None, state)
 
 
 def _work(code: Builder) -> None:
@@ -250,6 +310,7 @@ def _work(code: Builder) -> None:
             code.write(mode, 1, code.constant(_FAST_FLOATS, INT32))
             code.call("llvm.x86.sse.ldmxcsr", None, code.offset(mode, 1))
         code.write(bases, Slot.ZERO, 0)
+        code.write(bases, Slot.BROKEN, 0)
         code.write(bases, Slot.JOB, code.address(job))
         code.write(bases, Slot.SCRATCH, code.read(job, Job.SCRATCH) + me * SCRATCH_BYTES)
         code.write(bases, Slot.ARENA, code.read(job, Job.ARENA))
@@ -293,6 +354,8 @@ def _serve(code: Builder) -> None:
 def _launch(code: Builder) -> None:
     with code.function("launch", INT64, None) as (job, arrays):
         code.write(job, Job.ARRAYS, arrays)
+        for word in (Job.FAULT, Job.AGREED, Job.POLLED):
+            code.write(job, word, 0)
         pool = code.pointer(code.read(job, Job.POOL), INT64)
 
         def wake(worker: Reg) -> None:

@@ -7,20 +7,22 @@ import os
 import threading
 import weakref
 from collections.abc import Hashable
+from functools import cached_property
 
 import numpy as np
 
 from strop.backends.cpu.assemble import Assembly
-from strop.backends.cpu.driver import Field, Job
-from strop.backends.cpu.plan import Panels, Plan
+from strop.backends.cpu.driver import Fault, Field, Job
+from strop.backends.cpu.plan import Panels, Plan, is_guard
 from strop.backends.cpu.pool import shared_pool
 from strop.backends.cpu.schedule import SCRATCH_BYTES
 from strop.compiler.backend import Executable, Program
 from strop.compiler.steps import Block, Buffer, HostCall, Step, Stored
-from strop.errors import StropError
+from strop.errors import DeadlineError, StropError
 from strop.graph.core import Variable
 from strop.graph.indexing import out_of_range
 from strop.graph.types import Array, aligned_empty
+from strop.system.deadline import deadline
 
 _KERNEL = ctypes.CFUNCTYPE(None, *[ctypes.POINTER(ctypes.c_int64)] * 2, ctypes.c_int64, ctypes.c_int64)
 
@@ -61,6 +63,10 @@ def _release_workspaces() -> None:
 os.register_at_fork(after_in_child=_release_workspaces)
 
 
+class _NotFinite(Exception):
+    """A method that is right only for finite numbers has met one that is not."""
+
+
 class _Routine:
     """One block of a plan, ready to be launched."""
 
@@ -78,10 +84,11 @@ class _Routine:
         self.job[Job.SLOTS], self.job[Job.ARGUMENTS] = self.assembly.slots, arguments
         self.job[Job.THREADS], self.job[Job.POOL] = self.threads, self.pool.address
         self.job[Job.SCRATCH] = workspace.scratch.ctypes.data
+        self.job[Job.COMMIT] = table.ctypes.data + 8 * (self.assembly.commit or len(table))
 
     def run(self, arrays: tuple[Array, ...]) -> None:
         job, pool = self.job, self.pool
-        job[_ARENA], job[_FAULT] = self.workspace.address, 0
+        job[_ARENA], job[_DEADLINE] = self.workspace.address, deadline.get()
         if self.threads == 1:
             pool.launch(self.address, arrays)
         else:
@@ -90,10 +97,20 @@ class _Routine:
                     pool.grow(self.threads)
                 pool.launch(self.address, arrays)
         if job[_FAULT]:
-            if self._errors:
-                raise self._errors.pop()
-            step = self.assembly.steps[(job[Job.FAULT] - job[Job.START]) // 8]
-            raise StropError(f"{step.origin}: {out_of_range(job[Job.INDEX], job[Job.LENGTH])}")
+            self._raise(job[_FAULT])
+
+    def _raise(self, fault: int) -> None:
+        job = self.job
+        if fault == Fault.HOST:
+            raise self._errors.pop()
+        if fault == Fault.EXPIRED:
+            raise DeadlineError
+        if fault == Fault.SIGNAL:  # ctypes raises what this call restores
+            ctypes.pythonapi.PyErr_Restore(*(ctypes.c_void_p(job[Job.RAISED + at]) for at in range(3)))
+        step = self.assembly.steps[(fault - job[Job.START]) // 8]
+        if is_guard(step):
+            raise _NotFinite
+        raise StropError(f"{step.origin}: {out_of_range(job[Job.INDEX], job[Job.LENGTH])}")
 
     def _callback(self, step: HostCall) -> int:
         words, errors, node = self._words, self._errors, step.node
@@ -104,24 +121,24 @@ class _Routine:
                 for at, value in enumerate((*node.inputs, *node.outputs)):
                     slot, offset = instruction[Field.OPERANDS + 2 * at : Field.OPERANDS + 2 * at + 2]
                     memory = (ctypes.c_char * value.type.nbytes).from_address(bases[slot] + offset)
-                    arrays.append(np.ndarray(value.shape, value.dtype, memory))
+                    arrays.append(np.ndarray(value.shape, value.dtype, memoryview(memory)))
                 results = node.evaluate(*arrays[: len(node.inputs)])
                 for target, result in zip(arrays[len(node.inputs) :], results, strict=True):
                     target[...] = result
             except BaseException as error:  # it cannot travel through native code; `run` raises it
                 errors[:] = [error]
-                words[Job.FAULT] = 1
+                words[Job.FAULT] = Fault.HOST
 
         self._callbacks.append(callback := _KERNEL(call))
         return ctypes.cast(callback, ctypes.c_void_p).value or 0
 
 
-_ARENA, _FAULT = int(Job.ARENA), int(Job.FAULT)
+_ARENA, _FAULT, _DEADLINE = int(Job.ARENA), int(Job.FAULT), int(Job.DEADLINE)
 
 
 class CompiledProgram(Executable):
     def __init__(self, program: Program, plan: Plan, workspace: Workspace) -> None:
-        self.plan, self.workspace, self.updated = plan, workspace, program.updated
+        self.program, self.plan, self.workspace, self.updated = program, plan, workspace, program.updated
         self._takes = [(value.dtype, value.shape) for value in program.graph.inputs]
         self._gives = [(value.shape, value.dtype) for value in program.graph.outputs[: program.returned]]
         self._lasting = {buffer: workspace.lasting(buffer) for buffer in plan.lasting}
@@ -145,15 +162,24 @@ class CompiledProgram(Executable):
                     f"The program needs a C-contiguous {dtype}{list(shape)}, not {array.dtype}{list(array.shape)}."
                 )
         results = [np.empty(shape, dtype) for shape, dtype in self._gives]
-        with self.workspace.lock:
-            versions = [variable.version for variable in self._frozen]
-            if versions != self._prepared:
-                self._setup.run(())
-                self._prepared = versions
-            for variable in self.updated:
-                variable.version += 1
-            self._main.run((*inputs, *results))
+        try:
+            with self.workspace.lock:
+                versions = [variable.version for variable in self._frozen]
+                if versions != self._prepared:
+                    self._prepared = None
+                    self._setup.run(())
+                    self._prepared = versions
+                for variable in self.updated:
+                    variable.version += 1
+                self._main.run((*inputs, *results))
+        except _NotFinite:
+            return self._unguarded(*inputs)
         return results
+
+    @cached_property
+    def _unguarded(self) -> CompiledProgram:
+        plan = Plan(self.program, self.plan.target, self.plan.main.threads, "float32")
+        return CompiledProgram(self.program, plan, self.workspace)
 
     def profile(self, *inputs: Array, runs: int = 10) -> dict[Step, float]:
         """The seconds that each step takes in a run, summed over the threads."""

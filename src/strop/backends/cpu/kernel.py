@@ -10,9 +10,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
-from strop.backends.cpu import scalar
+from strop.backends.cpu import dots, scalar
 from strop.backends.cpu.builder import BYTE, Builder, Pointer, Reg
 from strop.backends.cpu.driver import kernel_function, operand_pointer, scratch_pointer
 from strop.backends.cpu.products import copy_nest, dense_strides
@@ -175,6 +176,11 @@ class _Loops:
         across = schedule.vector in self.reduced
         tile = self.open(place, 1 if across else schedule.lanes)
         points = tile.points(self.kept)
+        if self.nest.mixing:
+            tile.mix(*self.reductions)
+            for point in points:
+                tile.write(self.late, point)
+            return
         # Along the vector loop, each vector of a tile has a sum of its own, so that they do not wait for each other.
         strands = range(0, schedule.tile[schedule.vector], schedule.lanes) if across else [0]
         keys = [(at, point, strand) for at in self.reductions for point in points for strand in strands]
@@ -246,10 +252,13 @@ class _Loops:
             point = tuple(a + b for a, b in zip(result, step, strict=True))
             for at in self.reductions:
                 term, key = self.nest.terms[at], (at, result, step[schedule.vector] if across else 0)
-                value = tile.value(term.arguments[0], point)
+                inner = self.nest.terms[term.arguments[0]]
+                is_dot = inner.op in code.target.dots
+                values = [tile.value(each, point) for each in (inner if is_dot else term).arguments]
                 if across and tile.width(point) < schedule.lanes:
                     valid = code.first_lanes(tile.width(point), schedule.lanes)
-                    value = code.select(valid, value, neutral(term.detail, term.dtype))
-                sums[key] = scalar.apply(term.detail, sums[key], value)
+                    values = [code.select(valid, x, neutral(term.detail, x.dtype)) for x in values]
+                combine = partial(dots.accumulate, inner.op) if is_dot else partial(scalar.apply, term.detail)
+                sums[key] = combine(sums[key], *values)
             tile.write(self.early, point)
         return list(sums.values())

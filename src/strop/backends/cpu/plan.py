@@ -2,22 +2,30 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Hashable
 from dataclasses import dataclass
+from functools import partial
 
 from strop.backends.cpu import scalar
 from strop.backends.cpu.products import PANEL_BYTES, Tiling, best_tiling, copy_nest, dense_strides, product_schedule
 from strop.backends.cpu.schedule import SHARED_CYCLES, Schedule, ceil_div, cycles, streaming
 from strop.backends.cpu.targets import Target
-from strop.compiler.backend import Program
-from strop.compiler.fuse import fuse
-from strop.compiler.lower import lower
+from strop.compiler.backend import Precision, Program
+from strop.compiler.fusion import fuse
+from strop.compiler.lowering import lower
+from strop.compiler.lowering.primitives import Methods, Words
 from strop.compiler.memory import MemoryPlan
 from strop.compiler.simplify import simplify
-from strop.compiler.steps import Access, Block, Buffer, Kernel, Loop, Stored
+from strop.compiler.steps import Access, Block, Buffer, Kernel, Loop, Step, Stored
+from strop.graph.control import Cond, While
 from strop.graph.core import Node, Variable, trace
-from strop.graph.elementwise import Elementwise
+from strop.graph.elementwise import Bitcast, Cast, Elementwise
+from strop.graph.indexing import Gather
+from strop.graph.movement import Assemble
+from strop.graph.scan import Scan
+from strop.graph.types import BOOL
 
 
 @dataclass(eq=False)
@@ -27,18 +35,38 @@ class Panels(Buffer):
     identity: Hashable | None
 
 
-def _supports(node: Node) -> bool:
-    if isinstance(node.primitive, Elementwise) and not scalar.has_code(node.primitive.name):
+def _supports(target: Target, node: Node) -> bool:
+    primitive, types = node.primitive, [value.dtype for value in (*node.inputs, *node.outputs)]
+    if isinstance(primitive, Cast):
+        return scalar.has_cast(types[0], types[1], target)
+    if isinstance(primitive, Elementwise) and not scalar.has_code(primitive.name):
         return False
-    return all(value.dtype in scalar.ELEMENT_TYPES for value in (*node.inputs, *node.outputs))
+    moves = isinstance(primitive, Assemble | Gather | Words | Scan | While | Cond) or primitive == Elementwise("where")
+    return moves or (isinstance(primitive, Bitcast) and BOOL not in types) or scalar.ELEMENT_TYPES.issuperset(types)
+
+
+def plan_for(program: Program, target: Target, threads: int, precision: Precision) -> Plan:
+    plan = Plan(program, target, threads, precision)
+    steps = plan.main.steps
+    after_commit = itertools.dropwhile(lambda step: not step.commits, steps)
+    # A run that a guard stops is made again, so it must not have changed anything.
+    if any(is_guard(inner) for step in after_commit for inner in step.walk()):
+        return Plan(program, target, threads, "float32")
+    return plan
+
+
+def is_guard(step: Step) -> bool:
+    return isinstance(step, Kernel) and step.nest.mixing is not None and step.nest.mixing.guarded
 
 
 class Plan:
-    def __init__(self, program: Program, target: Target, threads: int) -> None:
+    def __init__(self, program: Program, target: Target, threads: int, precision: Precision) -> None:
         self.target = target
+        dots = frozenset(dot for dot in target.dots if dot != "dot_bf16" or precision == "bfloat16")
+        methods = Methods(target.vector_bytes // 4, precision != "float32", dots, training=bool(program.updated))
         graph = trace(program.graph, [value.type for value in program.graph.inputs])
-        graph = lower(simplify(graph))
-        self.setup, self.main = fuse(Program(graph, program.updated), threads, _supports)
+        graph = lower(simplify(graph), methods)
+        self.setup, self.main = fuse(Program(graph, program.updated), threads, partial(_supports, target))
         self.schedules: dict[Kernel, Schedule] = {}
         self._schedule(self.setup)
         self._schedule(self.main)

@@ -63,11 +63,11 @@ def best_tiling(nest: Nest, target: Target, packing_is_free: bool) -> Tiling | N
     if pair is None:
         return None
     kept = nest.loops(reduced=False)
-    choices = []
+    choices: list[Tiling] = []
     for vector, (broadcast, panel) in itertools.product(kept[::-1], (pair, pair[::-1])):
-        if nest.accesses[broadcast].strides[vector] == 0 and nest.accesses[panel].strides[vector] != 0:
-            if vector == kept[-1] or nest.accesses[panel].strides[vector] == 1:
-                choices += _tilings(nest, target, panel, vector, packing_is_free)
+        still, step = nest.accesses[broadcast].strides[vector] == 0, nest.accesses[panel].strides[vector]
+        if still and (step == 1 or (step and vector == kept[-1])):
+            choices += _tilings(nest, target, panel, vector, packing_is_free)
     best = min(choices, key=lambda tiling: tiling.cycles, default=None)
     full, rival = full_lanes(nest, target), math.inf
     for loop, size in enumerate(nest.sizes):
@@ -114,7 +114,7 @@ def _tilings(nest: Nest, target: Target, panel: int, vector: int, packing_is_fre
 
 
 def _heights(sizes: list[int], most: int) -> Iterator[tuple[int, ...]]:
-    """Ways to spend up to `most` rows of a tile on these loops: on one, or on all of a short one and part of another."""
+    """Ways to spend up to `most` rows of a tile on these loops: on one, or on a short one and part of another."""
     if not sizes:
         yield ()
         return

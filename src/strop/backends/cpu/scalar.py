@@ -8,15 +8,43 @@ from collections.abc import Callable
 
 import numpy as np
 
-from strop.backends.cpu.builder import Reg
+from strop.backends.cpu.builder import Reg, llvm_type
 from strop.backends.cpu.polynomials import POLYNOMIALS
+from strop.backends.cpu.targets import Target
 from strop.graph.types import BOOL, FLOAT32, INT64, DType
 
+FLOAT16: DType = np.dtype(np.float16)
 ELEMENT_TYPES = frozenset(np.dtype(code) for code in "? i1 i2 i4 i8 u1 u2 u4 u8 f4 f8".split())  # noqa: SIM905
+
+
+def has_cast(source: DType, result: DType, target: Target) -> bool:
+    if FLOAT16 in (source, result):
+        return FLOAT32 in (source, result) and (target.has("f16c") or not target.is_x86)
+    if result.name == "bfloat16":
+        return source == FLOAT32 and target.has("avx512bf16")
+    return result in ELEMENT_TYPES and (source in ELEMENT_TYPES or (source.name, result) == ("bfloat16", FLOAT32))
+
+
+def _cast_halves(x: Reg, dtype: DType) -> Reg:
+    """16-bit floats are held as integers, and have their own LLVM type only for the conversion."""
+    code, wide = x.code, llvm_type(FLOAT32, x.lanes)
+    narrow = wide.replace("float", "half" if FLOAT16 in (x.dtype, dtype) else "bfloat")
+    if dtype == FLOAT32:
+        return code.emit(
+            f"fpext {narrow} {code.emit(f'bitcast {x} to {narrow}', dtype).name} to {wide}", dtype, x.lanes
+        )
+    rounded = code.emit(f"fptrunc {x} to {narrow}", dtype)
+    return code.emit(f"bitcast {narrow} {rounded.name} to {llvm_type(dtype, x.lanes)}", dtype, x.lanes)
+
+
+def bitcast(x: Reg, dtype: DType) -> Reg:
+    return x.code.convert("bitcast", x, dtype)
 
 
 def cast(x: Reg, dtype: DType) -> Reg:
     code, source = x.code, x.dtype
+    if not ELEMENT_TYPES.issuperset((source, dtype)):
+        return _cast_halves(x, dtype)
     if dtype == BOOL:
         return x.differs(0)
     if source.kind == "f" and dtype.kind == "f":
@@ -68,6 +96,18 @@ def _from_c_library(name: str) -> Callable[..., Reg]:
     return each_lane
 
 
+def _shift(symbol: str) -> Callable[[Reg, Reg], Reg]:
+    def shift(x: Reg, count: Reg) -> Reg:
+        code, width = x.code, 8 * x.dtype.itemsize
+        # LLVM leaves a shift by the whole width undefined.
+        fits = bitcast(count, np.dtype(f"u{x.dtype.itemsize}")) < width
+        if symbol == ">>" and x.dtype.kind == "i":
+            return x >> code.select(fits, count, width - 1)
+        return code.select(fits, code.binary(symbol, x, count), 0)
+
+    return shift
+
+
 def _intrinsic(name: str) -> Callable[[Reg], Reg]:
     return lambda x: x.code.intrinsic(name, x)
 
@@ -93,6 +133,9 @@ _FUNCTIONS: dict[str, Callable[..., Reg]] = {
     "round": _intrinsic("roundeven"),
     "sigmoid": lambda x: 1 / (1 + apply("exp", _negative(x))),
     **{name: _from_c_library(name) for name in ("exp", "log", "log1p", "sin", "cos", "tanh", "erf")},
+    **{name: _from_c_library(name) for name in ("asin", "acos", "atan", "atan2")},
+    "shift_left": _shift("<<"),
+    "shift_right": _shift(">>"),
     "stop_gradient": lambda x: x,
     "equal": Reg.equals,
     "less": operator.lt,
@@ -106,7 +149,7 @@ _FUNCTIONS: dict[str, Callable[..., Reg]] = {
 
 # Roughly the vector instructions that each takes, for weighing schedules. Others take one.
 COSTS = {"divide": 6, "sqrt": 8, "exp": 14, "sigmoid": 20, "log": 24, "log1p": 32, "tanh": 30, "erf": 36}
-COSTS |= dict.fromkeys(("power", "fmod", "sin", "cos"), 400)
+COSTS |= dict.fromkeys(("power", "fmod", "sin", "cos", "asin", "acos", "atan", "atan2"), 400)
 
 
 def has_code(name: str) -> bool:

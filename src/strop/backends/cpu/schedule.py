@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from strop.backends.cpu.scalar import COSTS
 from strop.backends.cpu.targets import Target
-from strop.compiler.steps import Nest
+from strop.compiler.steps import Mixing, Nest
 
 # Each thread has this much scratch memory: half for a packed panel, half for partial sums.
 SCRATCH_BYTES = 512 << 10
@@ -57,7 +57,7 @@ def cycles(nest: Nest, target: Target) -> float:
     reductions, early, late = nest.stages()
     inner = nest.needs([*early, *(nest.terms[at].arguments[0] for at in reductions)])
     kept = math.prod(nest.sizes[loop] for loop in nest.loops(reduced=False))
-    each = 1 if factors(nest) else _work(nest, inner)
+    each = 1 if factors(nest) else 0.5 if nest.mixing else _work(nest, inner)
     return (nest.points * each + kept * _work(nest, nest.needs(late))) / full_lanes(nest, target) / 2
 
 
@@ -72,7 +72,7 @@ def factors(nest: Nest) -> tuple[int, int] | None:
         return None
     product = nest.terms[nest.terms[reductions[0]].arguments[0]]
     loads = [nest.terms[at] for at in product.arguments]
-    if product.op != "multiply" or any(term.op != "load" for term in loads):
+    if not product.op.startswith(("multiply", "dot_")) or any(term.op != "load" for term in loads):
         return None
     return loads[0].detail, loads[1].detail
 
@@ -114,9 +114,12 @@ def streaming(nest: Nest, target: Target, threads: int) -> Schedule:
     scatter = next((term for term in nest.terms if term.op == "scatter"), None)
     if scatter:
         # Updates may land on one another, so they go in order, and share a vector only where they cannot.
-        table, index = (nest.accesses[at] for at in (scatter.detail[0], nest.terms[scatter.arguments[1]].detail))
+        table, index = (nest.accesses[at] for at in (scatter.detail.operand, nest.terms[scatter.arguments[1]].detail))
         tile[-1] = lanes_for(nest.sizes[-1], full) if table.strides[-1] and not index.strides[-1] else 1
         return Schedule(len(tile) - 1, tile[-1], tuple(tile), nest.sizes, tuple(kept))
+
+    if nest.mixing:
+        return _for_mixing(nest, nest.mixing, full, threads)
 
     vector = min(reversed(range(len(tile))), key=lambda loop: _cost_along(nest, loop, full))
     lanes = tile[vector] = lanes_for(nest.sizes[vector], full)
@@ -138,6 +141,18 @@ def streaming(nest: Nest, target: Target, threads: int) -> Schedule:
     if reductions and not nest.reduced[vector] and block[vector] > tile[vector] and row * reductions <= 4096:
         block_reduction(nest, tile, block, max(32, 8192 // nest.sizes[vector]))
     return Schedule(vector, lanes, tuple(tile), tuple(block), tuple(order), sliding)
+
+
+def _for_mixing(nest: Nest, mixing: Mixing, full: int, threads: int) -> Schedule:
+    """A tile is all of the mixed loops, for one vector of channels."""
+    mixed = {loop for result, source, _ in mixing.passes for loop in (result, source)}
+    tile, block = [size if loop in mixed else 1 for loop, size in enumerate(nest.sizes)], list(nest.sizes)
+    order = nest.loops(reduced=False)
+    vector = next((loop for loop in reversed(order) if loop not in mixed), order[-1])
+    lanes = 1 if vector in mixed else lanes_for(nest.sizes[vector], full)
+    tile[vector] *= lanes
+    share_out(nest, order, tile, block, threads)
+    return Schedule(vector, lanes, tuple(tile), tuple(block), tuple(order))
 
 
 def _heavy(nest: Nest) -> bool:

@@ -18,6 +18,13 @@ class Target(NamedTuple):
     registers: int
     masks: bool  # whether part of a vector can be loaded or stored in one instruction
     spare: int  # registers that a tile must leave for broadcasts and products
+    dots: tuple[str, ...] = ()  # its dot-product instructions
+
+    def extended(self, name: str, feature: str, dot: str) -> Target:
+        return self._replace(name=name, features=f"{self.features} {feature}", dots=(*self.dots, dot))
+
+    def has(self, feature: str) -> bool:
+        return feature in self.features.split()
 
     @property
     def is_x86(self) -> bool:
@@ -26,12 +33,20 @@ class Target(NamedTuple):
 
 _X86, _ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 
+_PAIRS = ("dot_s16_s16",)
+_AVX512 = Target("avx512", _X86, "avx512f avx512vl avx512bw avx512dq avx2 fma f16c", 64, 32, True, 1, _PAIRS)
+_VNNI = _AVX512.extended("avx512-vnni", "avx512vnni", "dot_u8_s8")
+_NEON = Target("neon", _ARM, "neon", 16, 32, masks=False, spare=4)
+
 # Best first.
 TARGETS = (
-    Target("avx512", _X86, "avx512f avx512vl avx512bw avx512dq avx2 fma f16c", 64, 32, masks=True, spare=1),
-    Target("avx2", _X86, "avx2 fma f16c", 32, 16, masks=True, spare=1),
-    Target("sse", _X86, "sse4.1 sse4.2", 16, 16, masks=False, spare=2),
-    Target("neon", _ARM, "neon", 16, 32, masks=False, spare=4),
+    _VNNI.extended("avx512-bf16", "avx512bf16", "dot_bf16"),
+    _VNNI,
+    _AVX512,
+    Target("avx2", _X86, "avx2 fma f16c", 32, 16, masks=True, spare=1, dots=_PAIRS),
+    Target("sse", _X86, "sse4.1 sse4.2", 16, 16, masks=False, spare=2, dots=_PAIRS),
+    _NEON.extended("neon-dot", "dotprod", "dot_s8_s8"),
+    _NEON,
 )
 
 

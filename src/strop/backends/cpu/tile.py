@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from functools import cache
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from strop.backends.cpu.builder import Builder, Pointer, Reg
 from strop.backends.cpu.driver import report_fault
 from strop.backends.cpu.schedule import Schedule, crossing_loop
 from strop.compiler.steps import Nest, Term
-from strop.graph.types import INT64
+from strop.graph.types import INT32, INT64, replace_axis
 
 # A position inside a tile, along each loop.
 Point = tuple[int, ...]
@@ -65,8 +66,9 @@ class Tile:
                 result = self.load(term.detail, point)
             elif term.op == "gather":
                 result = self.gather(term, point)
-            elif term.op == "cast":
-                result = scalar.cast(self.value(term.arguments[0], point), term.dtype)
+            elif term.op in ("cast", "bitcast"):
+                convert = scalar.cast if term.op == "cast" else scalar.bitcast
+                result = convert(self.value(term.arguments[0], point), term.dtype)
             else:
                 result = scalar.apply(term.op, *(self.value(each, point) for each in term.arguments))
             self.values[at, point] = result
@@ -108,9 +110,42 @@ class Tile:
             step *= 2
         return block[:columns]
 
+    def mix(self, at: int) -> None:
+        """Compute all of the tile's results for a reduction that is a Mixing: one matrix, then the next."""
+        term, code = self.nest.terms[at], self.code
+        passes = term.detail.passes
+
+        @cache
+        def after(count: int, point: Point) -> Reg:
+            if not count:
+                return self.value(term.arguments[0], point)
+            result, source, matrix = passes[count - 1]
+            row, point = (matrix[0], point) if result < 0 else (matrix[point[result]], replace_axis(point, result, 0))
+            parts = [
+                (n, after(count - 1, point if source < 0 else replace_axis(point, source, cell)))
+                for cell, n in enumerate(row)
+                if n
+            ]
+            (n, x), *rest = sorted(parts, key=lambda part: part[0] != 1)
+            total = x if n == 1 else x * n
+            for n, x in rest:
+                total = total + x if n == 1 else total - x if n == -1 else total + x * n
+            return total
+
+        points = self.points(self.nest.loops(reduced=False))
+        for point in points:
+            self.values[at, point] = after(len(passes), point)
+        if term.detail.guarded:
+            results = [self.values[at, point] for point in points]
+            while len(results) > 1:
+                results = [*results[2:], results[0] + results[1]]
+            wrong = code.convert("zext", (results[0] * 0).differs(0), INT32)
+            with code.when(scalar.across_lanes("bitwise_or", wrong).differs(0)):
+                report_fault(code, self.call, code.constant(0), 0)
+
     def position(self, term: Term, point: Point, lane: int) -> Pointer:
         """Where an index points. One that is out of range is reported, and replaced by one that is not."""
-        code, (operand, length, stride) = self.code, term.detail
+        code, (operand, length, stride, _) = self.code, term.detail
         source = self.nest.terms[term.arguments[-1]].detail
         offset, step = self.locate(source, point)
         given = code.read(self.pointers[source], offset + lane * step)
@@ -124,7 +159,7 @@ class Tile:
 
     def gather(self, term: Term, point: Point) -> Reg:
         if self.locate(self.nest.terms[term.arguments[0]].detail, point)[1] == 0:
-            stride = self.locate(term.detail[0], point)[1]
+            stride = self.locate(term.detail.operand, point)[1]
             return self.code.load(self.position(term, point, 0), self.lanes, self.width(point), stride)
         picked = [self.code.load(self.position(term, point, lane)) for lane in range(self.width(point))]
         return self.code.from_lanes(picked, self.lanes)
@@ -138,6 +173,7 @@ class Tile:
             offset, stride = self.locate(term.operand, point)
             scatters = term.op == "scatter"
             pointer = self.position(term, point, 0) if scatters else code.offset(self.pointers[term.operand], offset)
-            if term.op != "store":
-                value = code.load(pointer, self.lanes, width, stride) + value
+            merge = term.detail.merge if scatters else "add" if term.op == "add_to" else "replace"
+            if merge != "replace":
+                value = scalar.apply(merge, code.load(pointer, self.lanes, width, stride), value)
             code.store(pointer, value, width, stride)

@@ -9,11 +9,11 @@ from typing import TypeVar
 
 import numpy as np
 
-from strop.compiler.group import Group, Member
-from strop.compiler.layout import Layout, cuts_of, in_order, nested, row_major
-from strop.compiler.steps import Block, Buffer, Fill, Step, View
-from strop.graph.core import Value
-from strop.graph.types import Array
+from strop.compiler.fusion.group import Group, Member
+from strop.compiler.layout import Layout, cuts_of, in_order, layout_of_array, nested, row_major
+from strop.compiler.steps import Block, Buffer, Fill, Step, Stored, View
+from strop.graph.core import Constant, Node, Value, Variable
+from strop.graph.types import Array, compact
 
 S = TypeVar("S", bound=Step)
 
@@ -26,11 +26,39 @@ def viewed_value(value: Value) -> Value:
 
 
 class Placement:
-    def __init__(self) -> None:
+    def __init__(self, updated: Sequence[Variable], threads: int) -> None:
+        self.setup = Block(None, threads)
+        self.main = Block(self.setup, threads)
+        self.updated = set(updated)
+        self.totals: dict[Value, Buffer] = {}  # scatters that can add straight into a loop's total
         self.members: dict[Value, Member] = {}
         self.homes: dict[Value, View] = {}
         self.written: dict[Buffer, float] = {}  # the position of the last step that writes to each buffer
         self._positions = itertools.count(1)
+
+    def variable(self, variable: Variable) -> View:
+        if variable.value not in self.homes:
+            block, array = self.main if variable in self.updated else self.setup, variable.array
+            self.homes[variable.value] = View(Stored(array.dtype, array.size, block, variable), layout_of_array(array))
+        return self.homes[variable.value]
+
+    def leaf(self, node: Node) -> None:
+        if isinstance(node.primitive, Variable):
+            self.variable(node.primitive)
+        else:
+            assert isinstance(node.primitive, Constant)
+            array = node.primitive.array
+            plain = np.require(compact(array), requirements=["C", "A"])
+            layout = layout_of_array(np.broadcast_to(plain, array.shape))
+            self.homes[node.outputs[0]] = View(Stored(plain.dtype, plain.size, self.setup, plain), layout)
+
+    def house(self, value: Value, block: Block) -> View:
+        """Give the value new row-major memory, which the caller will fill."""
+        self.homes[value] = View(block.allocate(value.dtype, value.size), row_major(value.size))
+        return self.homes[value]
+
+    def innermost(self, values: Sequence[Value]) -> Block:
+        return max(map(self.block_of, values), key=lambda block: block.depth, default=self.setup)
 
     def append(self, block: Block, step: S) -> S:
         block.steps.append(step)
@@ -39,7 +67,10 @@ class Placement:
         return step
 
     def postpone(self, step: Step) -> None:
-        step.position = next(self._positions)
+        step.position = self.now()
+
+    def now(self) -> int:
+        return next(self._positions)
 
     def block_of(self, value: Value) -> Block:
         """The outermost block in which the value is known."""
@@ -79,7 +110,7 @@ class Placement:
     def row_major(self, value: Value) -> View:
         """The value in plain order, which any view and any loops can walk. This may take a copy."""
         plain = row_major(value.size)
-        if self.order(value) == plain and self.memory(value).layout.digits == plain.digits:
+        if not value.size or (self.order(value) == plain and self.memory(value).layout.digits == plain.digits):
             return self.memory(value)
         block = self.block_of(value)
         copy = View(block.allocate(value.dtype, value.size), plain)
@@ -145,3 +176,9 @@ def majority_order(size: int, views: Sequence[View]) -> Layout:
     whole = [view.layout for view in views if all(digit.stride for digit in view.layout.digits)]
     votes = Counter(in_order(layout.digits) for layout in whole)
     return votes.most_common(1)[0][0] if votes else row_major(size)
+
+
+def finish(block: Block) -> None:
+    """Drop the groups that nobody reads, and turn the rest into kernels, in order."""
+    steps = sorted((x for x in block.steps if not isinstance(x, Group) or x.is_read), key=lambda x: x.position)
+    block.steps = [step.finish() if isinstance(step, Group) else step for step in steps]

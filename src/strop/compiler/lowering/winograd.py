@@ -1,0 +1,184 @@
+"""Convolutions with fewer multiplications, by Winograd's method.
+
+Along one axis, `tile` results of a filter of `taps` need only `tile + taps - 1` products: treat both as polynomials,
+evaluate them at that many points, multiply, and interpolate. Over two axes a 3x3 filter needs 36 products for 16
+results in place of 144. The products at each point are one matrix product over the channels.
+
+The method mixes neighbours, so it would spread an infinity further than it should go. Its last step is therefore
+guarded, and a backend that meets a result that is not finite runs the program again without the method.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from strop.compiler.lowering.primitives import Index, Matrix, Methods, Packed, Space, named
+from strop.compiler.lowering.windows import Product, as_conv, padded
+from strop.graph.core import Value
+from strop.graph.types import FLOAT32, Array
+from strop.graph.window import Conv, ConvFilterGradient, ConvTranspose, Window
+
+# With infinity, these are the points. They are exact in binary, and give less error than 0, 1, -1, 2, -2.
+_POINTS = {3: (1, -1), 4: (0, 1, -1), 5: (0, 0.75, -0.75, 1.5), 6: (0, 0.625, -0.625, 1.5, -1.5)}
+
+# For the choice of tile, in cycles: a vector's way through a transform, and a byte of weights' from memory.
+_PER_VECTOR, _PER_BYTE = 4.0, 0.1
+
+
+class _Axis(NamedTuple):
+    """One spatial axis. A position of the result is `(number * tile + cell) * dilation + phase`."""
+
+    length: int
+    taps: int
+    dilation: int
+    tile: int
+
+    @property
+    def points(self) -> int:
+        return self.tile + self.taps - 1
+
+    @property
+    def tiles(self) -> int:
+        return -(-self.length // (self.tile * self.dilation))
+
+    @property
+    def excess(self) -> int:
+        return self.tiles * self.tile * self.dilation - self.length
+
+
+class _Transforms(NamedTuple):
+    """Each takes its operand to the points; the transposes of the last two take the points back."""
+
+    data: Array
+    taps: Array
+    cells: Array
+
+
+@cache
+def _transforms(axis: _Axis) -> _Transforms:
+    if axis.tile == 1:  # nothing to save along this axis: each tap is a point
+        return _Transforms(np.eye(axis.taps), np.eye(axis.taps), np.ones((axis.taps, 1)))
+    finite = _POINTS[axis.points]
+
+    def evaluation(terms: int) -> Array:
+        return np.vstack([np.vander(finite, terms, increasing=True), np.eye(terms)[-1]])
+
+    # Row i is the polynomial that vanishes at all points but the i-th; dividing by its value there is left to the taps.
+    others = [finite[:at] + finite[at + 1 :] for at in range(len(finite) + 1)]
+    basis = [np.polynomial.polynomial.polyfromroots(roots) for roots in others]
+    data = np.array([np.pad(row, (0, axis.points - len(row))) for row in basis])
+    values = np.diag(data @ evaluation(axis.points).T)
+    return _Transforms(data, evaluation(axis.taps) / values[:, None], evaluation(axis.tile))
+
+
+def product(primitive: Product, a: Value, b: Value, methods: Methods) -> Value | None:
+    """The product by Winograd's method, if that is allowed and quicker."""
+    if isinstance(primitive, ConvTranspose) and (forward := as_conv(primitive, a, b)):
+        primitive, a, b = forward
+    if not (methods.winograd and a.dtype == FLOAT32 and isinstance(primitive, Conv | ConvFilterGradient)):
+        return None
+    window, channels = primitive.window, (a.shape[-1], b.shape[-1])
+    if primitive.groups > 1 or max(window.strides) > 1 or len(window.size) > 2 or max(window.size) > 5:
+        return None
+    lengths = window.slide(a.shape, 1)[1:-1]
+    options = [
+        [_Axis(length, taps, dilation, tile) for tile in range(1, 8 - taps if taps > 1 else 2)]
+        for length, taps, dilation in zip(lengths, window.size, window.dilations, strict=True)
+    ]
+    axes = min(itertools.product(*options), key=lambda axes: _cycles(axes, a.shape[0], *channels, methods))
+    if all(axis.tile == 1 for axis in axes):
+        return None
+    tiling = _Tiling(axes, a.shape[0], methods.lanes)
+    return tiling.conv(window, a, b) if isinstance(primitive, Conv) else tiling.filter_gradient(window, a, b)
+
+
+def _cycles(axes: Sequence[_Axis], samples: int, inputs: int, outputs: int, methods: Methods) -> float:
+    points = math.prod(axis.points for axis in axes)
+    cells = samples * points * math.prod(axis.tiles * axis.dilation for axis in axes)
+    vectors_in, vectors_out = -(-inputs // methods.lanes), -(-outputs // methods.lanes)
+    products, weights = cells * inputs * vectors_out / 2, points * inputs * outputs * 4 * _PER_BYTE
+    if all(axis.tile == 1 for axis in axes):
+        return max(products, weights)
+    return products + cells * (vectors_in + vectors_out) * _PER_VECTOR + weights * (3 if methods.training else 1)
+
+
+class _Tiling:
+    """At the points, data is [*points, sample, *(tile, phase), channel]."""
+
+    def __init__(self, axes: Sequence[_Axis], samples: int, lanes: int) -> None:
+        self.axes, self.samples, self.lanes = axes, samples, lanes
+        self.points = named("point", [axis.points for axis in axes])
+        self.tiles = {"sample": samples}
+        for at, axis in enumerate(axes):
+            self.tiles |= {f"tile{at}": axis.tiles, f"phase{at}": axis.dilation}
+
+    def conv(self, window: Window, x: Value, filters: Value) -> Value:
+        data, weights = self._data(window, x), self._weights(filters)
+        *_, panels, inputs, width = weights.shape
+        space = Space({"point": data.shape[0], "tile": data.shape[1], "panel": panels, "out": width}, {"in": inputs})
+        total = space.contract(
+            space.view(data, "point", "tile", "in"), space.view(weights, "point", "panel", "in", "out")
+        )
+
+        kept = {"sample": self.samples}
+        for at, axis in enumerate(self.axes):
+            kept |= {f"tile{at}": axis.tiles, f"cell{at}": axis.tile, f"phase{at}": axis.dilation}
+        space = Space(kept | {"out": panels * width}, self.points)
+        total = total.reshape(*self.points.values(), *self.tiles.values(), -1)
+        y = space.mix(space.view(total, *self.points, *self.tiles, "out"), self._back("cell", "cells"), guarded=True)
+        y = y.reshape(self.samples, *(axis.length + axis.excess for axis in self.axes), -1)
+        return y[:, *(slice(axis.length) for axis in self.axes)]
+
+    def filter_gradient(self, window: Window, x: Value, y: Value) -> Value:
+        data = self._data(window, x)
+        errors = self._at_points(padded(y, [(0, axis.excess) for axis in self.axes]), "cells")
+        channels = {"in": x.shape[-1], "out": y.shape[-1]}
+        space = Space({"point": data.shape[0], **channels}, {"tile": data.shape[1]})
+        total = space.contract(space.view(data, "point", "tile", "in"), space.view(errors, "point", "tile", "out"))
+        space = Space(named("tap", window.size) | channels, self.points)
+        total = total.reshape(*self.points.values(), *channels.values())
+        return space.mix(space.view(total, *self.points, *channels), self._back("tap", "taps"), guarded=True)
+
+    def _data(self, window: Window, x: Value) -> Value:
+        pairs = zip(window.padding, self.axes, strict=True)
+        return self._at_points(padded(x, [(before, after + axis.excess) for (before, after), axis in pairs]), "data")
+
+    def _at_points(self, x: Value, transform: str) -> Value:
+        """As [point, tile, channel]."""
+        cells = named("cell", [axis.points if transform == "data" else axis.tile for axis in self.axes])
+        space = Space(self.points | self.tiles | {"channel": x.shape[-1]}, cells)
+        places: list[Index] = [
+            {f"tile{at}": axis.tile * axis.dilation, f"cell{at}": axis.dilation, f"phase{at}": 1}
+            for at, axis in enumerate(self.axes)
+        ]
+        mixed = space.mix(space.view(Packed()(x), "sample", *places, "channel"), self._forth("cell", transform))
+        return mixed.reshape(math.prod(self.points.values()), -1, x.shape[-1])
+
+    def _weights(self, filters: Value) -> Value:
+        """As [point, panel, in, out], in panels as wide as a register tile, so that they need no more packing."""
+        *size, inputs, outputs = filters.shape
+        width = self.lanes * (4 if self.lanes == 16 else 2)
+        width = outputs if outputs % width else width
+        taps = named("tap", size)
+        space = Space(self.points | {"panel": outputs // width, "in": inputs, "out": width}, taps)
+        seen = space.view(Packed()(filters), *taps, "in", {"panel": width, "out": 1})
+        return space.mix(seen, self._forth("tap", "taps")).reshape(-1, outputs // width, inputs, width)
+
+    def _matrices(self, transform: str) -> list[tuple[int, Array]]:
+        return [(at, getattr(_transforms(axis), transform)) for at, axis in enumerate(self.axes) if axis.points > 1]
+
+    def _forth(self, loop: str, transform: str) -> list[tuple[str, str, Matrix]]:
+        return [(f"point{at}", f"{loop}{at}", _frozen(matrix)) for at, matrix in self._matrices(transform)]
+
+    def _back(self, loop: str, transform: str) -> list[tuple[str, str, Matrix]]:
+        return [(f"{loop}{at}", f"point{at}", _frozen(matrix.T)) for at, matrix in self._matrices(transform)]
+
+
+def _frozen(matrix: Array) -> Matrix:
+    return tuple(map(tuple, matrix.tolist()))
