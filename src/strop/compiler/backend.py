@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import timeit
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from strop.graph.core import Graph, Variable
 from strop.graph.types import Array
@@ -26,6 +27,16 @@ class Program:
         return len(self.graph.outputs) - len(self.updated)
 
 
+class Cost(NamedTuple):
+    """What one kernel takes in a run, over all the times that it is called."""
+
+    origin: str  # the model's own name for the node
+    work: str
+    seconds: float  # of the wall clock, as if the threads were evenly busy
+    products: float = 0  # float32 multiply-adds, or instructions' worth of narrower ones
+    moved: float = 0  # the bytes that it must read and write
+
+
 class Executable(ABC):
     @abstractmethod
     def __call__(self, *inputs: Array) -> list[Array]:
@@ -33,6 +44,10 @@ class Executable(ABC):
 
         An index out of range raises a StropError.
         """
+
+    def profile(self, *inputs: Array, runs: int = 10) -> list[Cost]:
+        """Run `runs` times, and tell where the time of one run goes."""
+        return [Cost("the model", "all", timeit.timeit(lambda: self(*inputs), number=runs) / runs)]
 
 
 class Backend(ABC):

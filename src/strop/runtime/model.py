@@ -6,12 +6,12 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from numpy.typing import ArrayLike
 
 from strop.backends import create_backend
-from strop.compiler.backend import Backend
+from strop.compiler.backend import Backend, Precision
 from strop.errors import StropError
 from strop.formats import open_file
 from strop.formats.base import ModelFile
@@ -23,15 +23,14 @@ from strop.runtime.tensors import TensorsInfo, in_order
 from strop.runtime.weights import Weights
 from strop.system.cpus import usable_cpus
 
-# A precision is the error that a backend may make, so plain float32 arithmetic meets all three.
-PRECISIONS = ("auto", "float32", "bfloat16")
+PRECISIONS = get_args(Precision)
 
 
 def load(
     path: str | os.PathLike[str],
     *,
     threads: int | None = None,
-    precision: str = "auto",
+    precision: Precision = "auto",
     backends: Sequence[str] = ("cpu",),
 ) -> Model:
     """Open a model file. Nothing is compiled until the model is first called or trained.
@@ -45,7 +44,7 @@ def load(
     if not names:
         raise StropError("`backends` is empty.", remedy="Leave it out to use 'cpu'.")
     # Every backend runs every graph, so the first takes it all. The others are made only to check their names.
-    backend, *_ = (create_backend(name, threads) for name in names)
+    backend, *_ = (create_backend(name, threads, precision) for name in names)
     return Model(open_file(Path(path)), backend)
 
 

@@ -12,12 +12,13 @@ from functools import cached_property
 import numpy as np
 
 from strop.backends.cpu.assemble import Assembly
+from strop.backends.cpu.costs import costs
 from strop.backends.cpu.driver import Fault, Field, Job
 from strop.backends.cpu.plan import Panels, Plan, is_guard
 from strop.backends.cpu.pool import shared_pool
 from strop.backends.cpu.schedule import SCRATCH_BYTES
-from strop.compiler.backend import Executable, Program
-from strop.compiler.steps import Block, Buffer, HostCall, Step, Stored
+from strop.compiler.backend import Cost, Executable, Program
+from strop.compiler.steps import Block, Buffer, HostCall, Stored
 from strop.errors import DeadlineError, StropError
 from strop.graph.core import Variable
 from strop.graph.indexing import out_of_range
@@ -181,8 +182,7 @@ class CompiledProgram(Executable):
         plan = Plan(self.program, self.plan.target, self.plan.main.threads, "float32")
         return CompiledProgram(self.program, plan, self.workspace)
 
-    def profile(self, *inputs: Array, runs: int = 10) -> dict[Step, float]:
-        """The seconds that each step takes in a run, summed over the threads."""
+    def profile(self, *inputs: Array, runs: int = 10) -> list[Cost]:
         assembly, job = self._main.assembly, self._main.job
         counters = np.array(list(assembly.steps), int) + Field.NANOSECONDS
         assembly.table[counters], job[Job.TIMED] = 0, 1
@@ -191,4 +191,5 @@ class CompiledProgram(Executable):
                 self(*inputs)
         finally:
             job[Job.TIMED] = 0
-        return dict(zip(assembly.steps.values(), assembly.table[counters] / 1e9 / runs, strict=True))
+        seconds = assembly.table[counters] / 1e9 / runs / assembly.threads
+        return list(costs(self.plan.main, dict(zip(assembly.steps.values(), seconds.tolist(), strict=True))))
