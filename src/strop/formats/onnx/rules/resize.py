@@ -1,21 +1,18 @@
 """Resizing, one axis at a time. Positions and weights depend only on shapes, so they are worked out here."""
 
-import functools
-import math
-from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 
 from strop.errors import ShapeError
 from strop.formats import limits
+from strop.formats.common.resize import Filter, Rounding, pick_nearest
 from strop.formats.onnx.registry import Floats, Ints, Static, onnx_rule
 from strop.graph import ops
 from strop.graph.core import Value
-from strop.graph.types import FLOAT32, INT64, Array, replace_axis, resolve_axis
+from strop.graph.types import FLOAT32, Array, resolve_axis
 
 Mode = Literal["nearest", "linear", "cubic"]
-Rounding = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
 Coordinates = Literal[
     "half_pixel",
     "half_pixel_symmetric",
@@ -27,14 +24,14 @@ Coordinates = Literal[
 ]
 
 
-def _sources(coordinates: Coordinates, old: int, new: int, scale: float, length: float) -> Array:
+def _sources(coordinates: Coordinates, old: int, new: int, scale: float) -> Array:
     """Where each new cell lies among the old ones. In float32, so that ties fall as they do in other runtimes."""
     at: Array = np.arange(new, dtype=FLOAT32)
     match coordinates:
         case "asymmetric":
             at /= scale
         case "align_corners":
-            at = at * (old - 1) / (length - 1) if length > 1 else at * 0
+            at = at * (old - 1) / max(new - 1, 1)
         case "tf_half_pixel_for_nn":
             at = (at + 0.5) / scale
         case "half_pixel_symmetric":
@@ -42,49 +39,6 @@ def _sources(coordinates: Coordinates, old: int, new: int, scale: float, length:
         case _ if coordinates == "half_pixel" or new > 1:  # PyTorch's variant takes a lone cell from the corner
             at = (at + 0.5) / scale - 0.5
     return at
-
-
-def _nearest(x: Value, axis: int, sources: Array, rounding: Rounding) -> Value:
-    nudge = {"round_prefer_floor": -0.5, "round_prefer_ceil": 0.5}.get(rounding, 0)
-    to_whole = np.ceil if rounding in ("ceil", "round_prefer_floor") else np.floor
-    old, new = x.shape[axis], len(sources)
-    picks = to_whole(sources + nudge).clip(0, old - 1).astype(INT64)
-    if np.array_equal(picks, np.arange(old).repeat(new // old)):  # plain repetition needs no lookup
-        spaced = ops.expand_dims(x, axis + 1)
-        repeated = ops.broadcast_to(spaced, replace_axis(spaced.shape, axis + 1, new // old))
-        return ops.reshape(repeated, replace_axis(x.shape, axis, new))
-    return ops.take(x, ops.constant(picks), axis)
-
-
-@dataclass(frozen=True)
-class _Filter:
-    """How much each old cell near a position counts."""
-
-    cubic: float | None  # the coefficient of Keys' cubic; None for linear interpolation
-    antialias: bool
-    exclude_outside: bool
-
-    def weigh(self, distance: Array) -> Array:
-        if self.cubic is None:
-            return np.where(distance < 1, 1 - distance, 0)
-        near = ((self.cubic + 2) * distance - (self.cubic + 3)) * distance**2 + 1
-        far = self.cubic * (((distance - 5) * distance + 8) * distance - 4)
-        return np.where(distance <= 1, near, np.where(distance < 2, far, 0))
-
-    def apply(self, x: Value, axis: int, sources: Array, scale: float) -> Value:
-        stretch = min(scale, 1) if self.antialias else 1
-        reach = math.ceil((1 if self.cubic is None else 2) / stretch)
-        limits.require_table_size(2 * reach, len(sources))
-        limits.require_node_count(2 * reach)
-        taps = np.floor(sources).astype(INT64) + np.arange(1 - reach, reach + 1)[:, None]
-        weights = self.weigh(np.abs(taps - sources) * stretch)
-        inside = taps.clip(0, x.shape[axis] - 1)
-        if self.exclude_outside:
-            weights *= inside == taps
-        weights = (weights / weights.sum(0)).reshape(*taps.shape, *[1] * (x.ndim - axis - 1))
-        used = [(picks, share) for picks, share in zip(inside, weights, strict=True) if share.any()]
-        terms = [ops.multiply(ops.take(x, ops.constant(picks), axis), share) for picks, share in used]
-        return functools.reduce(ops.add, terms)
 
 
 def _targets(old: Ints, scales: Array | None, sizes: Array | None, policy: str) -> list[tuple[int, float]]:
@@ -121,7 +75,7 @@ def resize(
     targets = _targets([x.shape[axis] for axis in axes], scales, sizes, keep_aspect_ratio_policy)
     if any(new < 1 for new, _ in targets):
         raise ShapeError(f"Cannot resize {x.type} to the lengths {[new for new, _ in targets]}.")
-    smooth = _Filter(cubic_coeff_a if mode == "cubic" else None, bool(antialias), bool(exclude_outside))
+    smooth = Filter(cubic_coeff_a if mode == "cubic" else None, bool(antialias), bool(exclude_outside))
     y = x if mode == "nearest" or x.dtype.kind == "f" else x.astype(FLOAT32)
     inside = ops.constant(True)
     for at, (axis, (new, scale)) in enumerate(zip(axes, targets, strict=True)):
@@ -133,11 +87,10 @@ def resize(
             valid = (sources >= 0) & (sources <= old - 1)
             inside = inside & ops.constant(valid.reshape(new, *[1] * (x.ndim - axis - 1)))
         elif scale != 1:
-            length = new if sizes is not None and sizes.size else old * scale
-            sources = _sources(coordinate_transformation_mode, old, new, scale, length)
+            sources = _sources(coordinate_transformation_mode, old, new, scale)
         else:
             continue
-        y = _nearest(y, axis, sources, nearest_mode) if mode == "nearest" else smooth.apply(y, axis, sources, scale)
+        y = pick_nearest(y, axis, sources, nearest_mode) if mode == "nearest" else smooth.apply(y, axis, sources, scale)
     if inside.ndim:
         y = ops.where(inside, y, ops.constant(extrapolation_value).astype(y.dtype))
     return y.astype(x.dtype)
