@@ -23,7 +23,7 @@ class Augment:
 
     def apply(self, pictures: Array, targets: Sequence[Array], seeds: Sequence[Sequence[int]]) -> None:
         """Change a batch in place. What happens to a sample depends on its seed alone."""
-        pictures = _channels_last(pictures)
+        pictures = channels_last(pictures)
         height, width = pictures.shape[1:3]
         maps = [_as_map(each, height, width) for each in targets if sum(n > 1 for n in each.shape[1:]) > 1]
         for at, seed in enumerate(seeds):
@@ -49,7 +49,7 @@ def _brighter(picture: Array, factor: float) -> Array:
     return scaled
 
 
-def _channels_last(batch: Array) -> Array:
+def channels_last(batch: Array) -> Array:
     if batch.ndim == 3 or (batch.ndim == 4 and batch.shape[3] <= 4):
         return batch
     if batch.ndim == 4 and batch.shape[1] <= 4:

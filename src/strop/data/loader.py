@@ -135,7 +135,7 @@ class Loader:
         """Identifies the samples and their preprocessing, but not the batch size, the order or the augmentation."""
         steps = self.producer.preprocessing
         data = self.producer.fingerprint(*self._dims, self._user_data[0])
-        return digest([data, self.count, self.rows, self.producer.classes, steps and steps.to_json()])
+        return digest([data, self.count, self.rows, self.producer.classes, steps.to_json() if steps else None])
 
     def _all_rows(self, purpose: str) -> Array:
         if self.count is None:
@@ -196,7 +196,7 @@ class Loader:
             self._require_pictures()
             self.augment.apply(inputs[0], targets, [[self.seed, _AUGMENT, epoch, row] for row in rows.tolist()])
         if self.producer.preprocessing:
-            inputs[0] = self.producer.preprocessing.finish(inputs[0])
+            inputs = self.producer.preprocessing.finish(inputs[0])
         return Batch(inputs, targets, rows)
 
     def _require_pictures(self) -> None:

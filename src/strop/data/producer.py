@@ -6,17 +6,15 @@ import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from strop.data.examples import Examples
+from strop.data.preprocessing import Preprocessing
 from strop.data.shapes import Dims, fitted, matched
 from strop.errors import StropError
 from strop.graph.types import Array
-
-if TYPE_CHECKING:
-    from strop.data.preprocessing import Preprocessing
 
 # (x, y), with no batch axis. Each is an array or a number, a tuple or dict of them, or None.
 Sample: TypeAlias = tuple[Any, Any]
@@ -33,7 +31,7 @@ class Producer(ABC):
     thread_safe: bool = False
     # The names of the classes, in the order of their numbers, if the data has names.
     classes: list[str] | None = None
-    # How files became inputs. The loader applies its `finish` to each batch of the first input.
+    # How files became inputs. If set, a sample's x is what its `load` gave, and the loader applies its `finish`.
     preprocessing: Preprocessing | None = None
 
     @abstractmethod
@@ -67,10 +65,10 @@ class Producer(ABC):
         """
         count, parts = self.size(input_dims, label_dims), []
         if count is not None and callable(read := self.finalize(input_dims, label_dims, user_data)):
-            readings = []
+            readings, wanted = [], None if self.preprocessing else input_dims
             for index in 2 * spread(count, PROBES).tolist():
                 with blaming(self, index):
-                    readings.append([digest(each) for each in conformed(read(index), input_dims, label_dims)])
+                    readings.append([digest(each) for each in conformed(read(index), wanted, label_dims)])
             half = len(readings) // 2
             parts = [each for each in zip(*readings, strict=True) if each[:half] == each[half:]]
         return digest([type(self).__name__, parts])

@@ -92,9 +92,9 @@ def class_targets(numbers: Array, slot: Slot) -> Array:
     """Class numbers as they are, or as one-hot rows if the slot is wider than one number."""
     if slot.dim is None or None in slot.dim or (width := math.prod(n or 0 for n in slot.dim)) == 1:
         return numbers
-    if numbers.max() >= width:
-        raise ShapeError(f"{slot.name!r} has {width} classes, but the data has class number {numbers.max()}.")
-    return (numbers[..., None] == np.arange(width)).astype(np.float32)
+    if numbers.min() < 0 or numbers.max() >= width:
+        raise ShapeError(f"{slot.name!r} has {width} classes, but the data has {numbers.min()} to {numbers.max()}.")
+    return np.asarray(numbers[..., None] == np.arange(width), np.float32)
 
 
 def whole(name: str, value: object, least: int = 1, most: int | None = None) -> int:
