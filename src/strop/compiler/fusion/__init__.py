@@ -83,8 +83,8 @@ class _Walk:
                 nodes.contract(placement, node, contract)
             case Mix() as mix:
                 nodes.mix(placement, node, mix)
-            case Packed():
-                placement.homes[node.outputs[0]] = placement.row_major(*node.inputs)
+            case Packed(gap):
+                nodes.packed(placement, node, gap)
             case Words():
                 nodes.words(placement, node)
             case Assemble() as assemble:

@@ -51,6 +51,16 @@ def mix(placement: Placement, node: Node, primitive: Mix) -> None:
     group.is_product = True
 
 
+def packed(placement: Placement, node: Node, gap: int) -> None:
+    (x,), (result,) = node.inputs, node.outputs
+    if not gap:
+        placement.homes[result] = placement.row_major(x)
+        return
+    block, rows, row = placement.block_of(x), x.shape[0], x.size // x.shape[0]
+    placement.homes[result] = View(block.allocate(x.dtype, rows * (row + gap)), layout_of([(rows, row + gap), (row, 1)]))
+    placement.store(x, placement.homes[result], block)
+
+
 def words(placement: Placement, node: Node) -> None:
     (x,), (result,) = node.inputs, node.outputs
     buffer, layout = placement.row_major(x)

@@ -71,6 +71,8 @@ class Contract(Lowered):
 class Packed(Lowered):
     """The operand, in row-major memory."""
 
+    gap: int = 0  # unused elements after each position of the first axis
+
     def infer(self, x: TensorType) -> TensorType:
         return x
 

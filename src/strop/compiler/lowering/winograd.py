@@ -21,7 +21,7 @@ import numpy as np
 from strop.compiler.lowering.primitives import Index, Matrix, Methods, Packed, Space, named
 from strop.compiler.lowering.windows import Product, as_conv, padded
 from strop.graph.core import Value
-from strop.graph.types import FLOAT32, Array
+from strop.graph.types import CACHE_LINE, FLOAT32, Array
 from strop.graph.window import Conv, ConvFilterGradient, ConvTranspose, Window
 
 # With infinity, these are the points. They are exact in binary, and give less error than 0, 1, -1, 2, -2.
@@ -130,7 +130,7 @@ class _Tiling:
         for at, axis in enumerate(self.axes):
             kept |= {f"tile{at}": axis.tiles, f"cell{at}": axis.tile, f"phase{at}": axis.dilation}
         space = Space(kept | {"out": panels * width}, self.points)
-        total = total.reshape(*self.points.values(), *self.tiles.values(), -1)
+        total = _spaced(total).reshape(*self.points.values(), *self.tiles.values(), -1)
         y = space.mix(space.view(total, *self.points, *self.tiles, "out"), self._back("cell", "cells"), guarded=True)
         y = y.reshape(self.samples, *(axis.length + axis.excess for axis in self.axes), -1)
         return y[:, *(slice(axis.length) for axis in self.axes)]
@@ -142,7 +142,7 @@ class _Tiling:
         space = Space({"point": data.shape[0], **channels}, {"tile": data.shape[1]})
         total = space.contract(space.view(data, "point", "tile", "in"), space.view(errors, "point", "tile", "out"))
         space = Space(named("tap", window.size) | channels, self.points)
-        total = total.reshape(*self.points.values(), *channels.values())
+        total = _spaced(total).reshape(*self.points.values(), *channels.values())
         return space.mix(space.view(total, *self.points, *channels), self._back("tap", "taps"), guarded=True)
 
     def _data(self, window: Window, x: Value) -> Value:
@@ -158,7 +158,7 @@ class _Tiling:
             for at, axis in enumerate(self.axes)
         ]
         mixed = space.mix(space.view(Packed()(x), "sample", *places, "channel"), self._forth("cell", transform))
-        return mixed.reshape(math.prod(self.points.values()), -1, x.shape[-1])
+        return _spaced(mixed.reshape(math.prod(self.points.values()), -1, x.shape[-1]))
 
     def _weights(self, filters: Value) -> Value:
         """As [point, panel, in, out], in panels as wide as a register tile, so that they need no more packing."""
@@ -168,7 +168,7 @@ class _Tiling:
         taps = named("tap", size)
         space = Space(self.points | {"panel": outputs // width, "in": inputs, "out": width}, taps)
         seen = space.view(Packed()(filters), *taps, "in", {"panel": width, "out": 1})
-        return space.mix(seen, self._forth("tap", "taps")).reshape(-1, outputs // width, inputs, width)
+        return _spaced(space.mix(seen, self._forth("tap", "taps")).reshape(-1, outputs // width, inputs, width))
 
     def _matrices(self, transform: str) -> list[tuple[int, Array]]:
         return [(at, getattr(_transforms(axis), transform)) for at, axis in enumerate(self.axes) if axis.points > 1]
@@ -178,6 +178,11 @@ class _Tiling:
 
     def _back(self, loop: str, transform: str) -> list[tuple[str, str, Matrix]]:
         return [(f"{loop}{at}", f"point{at}", _frozen(matrix.T)) for at, matrix in self._matrices(transform)]
+
+
+def _spaced(x: Value) -> Value:
+    """A transform touches all the points at once, so they must not lie at distances that share a set of the cache."""
+    return x if x.type.nbytes // x.shape[0] % (4 * CACHE_LINE) else Packed(CACHE_LINE // x.dtype.itemsize)(x)
 
 
 def _frozen(matrix: Array) -> Matrix:
