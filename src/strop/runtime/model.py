@@ -16,6 +16,7 @@ from strop.errors import StropError
 from strop.formats import open_file
 from strop.formats.base import ModelFile
 from strop.graph.types import Array
+from strop.runtime import convert
 from strop.runtime.cache import building
 from strop.runtime.network import Network
 from strop.runtime.settings import require_count
@@ -90,9 +91,12 @@ class Model:
             old.file.replace_head(count, labels, old.example_types)
             self.network = Network(old.file, old.backend)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the model in its own format, atomically. It differs from the original only where it was changed."""
-        self.network.file.save(Path(path))
+    def save(self, path: str | os.PathLike[str], *, shapes: Mapping[str, Sequence[int]] | None = None) -> None:
+        """Write the model, atomically. In its own format it differs from the original only where it was changed.
+
+        Another suffix converts it, and then `shapes` can fix the shapes of inputs, by name.
+        """
+        convert.save(self.network, Path(path), shapes or {})
 
     def __repr__(self) -> str:
         return f"<strop.Model {self.network.file.path}: {self.inputs.names} -> {self.outputs.names}>"

@@ -121,7 +121,7 @@ class OnnxFile(ModelFile):
             if current.quantized:
                 fresh = {variable.name: array for variable, array in head.fresh(classes).items()}
                 rewritten |= current.quantized.store_fresh(model, fresh)
-            _write_labels(model, labels)
+            write_labels(model, labels)
             kept = {name: value for name, value in current.stored.items() if name not in rewritten}
             contents = self._take_apart(model, kept)
             head.check(graph, contents.build(types)[0], classes)
@@ -154,7 +154,7 @@ def _read_labels(model: ModelProto) -> list[str] | None:
     return labels if isinstance(labels, list) and all(isinstance(each, str) for each in labels) else None
 
 
-def _write_labels(model: ModelProto, labels: list[str] | None) -> None:
+def write_labels(model: ModelProto, labels: list[str] | None) -> None:
     for entry in [entry for entry in model.metadata_props if entry.key == _LABELS]:
         model.metadata_props.remove(entry)
     if labels is not None:

@@ -16,10 +16,16 @@ from strop.graph.elementwise import Elementwise
 from strop.graph.movement import Assemble, Region, whole
 from strop.graph.ordering import Cumulative
 from strop.graph.reduction import neutral
-from strop.graph.types import Shape, replace_axis
+from strop.graph.types import Array, Shape, replace_axis
 from strop.graph.window import Conv, ConvFilterGradient, ConvTranspose, Pool, Window
 
 Widths: TypeAlias = list[tuple[int, int]]
+
+
+def log1p(x: Value) -> Value:
+    """The ratio makes up for what the sum loses of a small x."""
+    total = 1 + x
+    return ops.where(ops.equal(total, 1) | ops.equal(x, math.inf), x, ops.log(total) * (x / (total - 1)))
 
 
 def joined_axis(assemble: Assemble) -> int | None:
@@ -69,7 +75,25 @@ def gather_by_take(take: Callable[[Value, Value, int], Value], table: Value, ind
     if any(table.shape[at] > 1 for at in range(start, stop) if at != axis):
         return None
     rows = table.reshape(*table.shape[:start], table.shape[axis], *table.shape[stop:])
+    if (
+        least.known is not None
+        and (start, stop) == (axis, axis + 1)
+        and (runs := _runs(least.known, table.shape[axis]))
+    ):
+        parts = [ops.crop(table, [run if at == axis else range(n) for at, n in enumerate(table.shape)]) for run in runs]
+        return ops.broadcast_to(ops.concatenate(parts, axis), indices.shape)
     return ops.broadcast_to(take(rows, least.reshape(*least.shape[start:stop]), start), indices.shape)
+
+
+def _runs(indices: Array, length: int) -> list[range]:
+    """The indices as three runs at most, each up or down, which is what a mirrored padding gathers."""
+    cells, runs = indices.ravel(), list[range]()
+    while cells.size and len(runs) < 3 and cells.min() >= 0 and cells.max() < length:
+        step = -1 if cells.size > 1 and cells[1] < cells[0] else 1
+        count = int(np.append(np.diff(cells) != step, True).argmax()) + 1
+        runs.append(range(int(cells[0]), int(cells[0]) + count * step, step))
+        cells = cells[count:]
+    return [] if cells.size else runs
 
 
 def cumulative_by_doubling(cumulative: Cumulative, x: Value) -> Value:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Container, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +23,9 @@ from strop.graph.movement import Assemble
 from strop.graph.quantization import Dequantize
 from strop.graph.scan import Scan
 from strop.graph.types import compact
+
+# Protobuf and FlatBuffers both hold less than 2 GiB. The margin is for what describes the graph.
+MOST_BYTES_INSIDE = (1 << 31) - (1 << 26)
 
 
 class Target(NamedTuple):
@@ -53,12 +57,19 @@ def unwritable(node: Node, format_name: str, reason: str) -> UnsupportedError:
     )
 
 
-def fresh_name(wanted: str, taken: Container[str]) -> str:
-    name, count = wanted, 0
-    while name in taken:
-        count += 1
-        name = f"{wanted}_{count}"
-    return name
+class Names:
+    """Hands out each name once, and numbers those that are asked for again."""
+
+    def __init__(self, taken: Iterable[str]) -> None:
+        self._uses = Counter(taken)
+
+    def fresh(self, wanted: str) -> str:
+        name = wanted
+        while name in self._uses:
+            name = f"{wanted}_{self._uses[wanted]}"
+            self._uses[wanted] += 1
+        self._uses[name] = 1
+        return name
 
 
 def _fused(graph: Graph, target: Target) -> Graph:
@@ -84,7 +95,7 @@ def _tidy(node: Node, operands: Values) -> Value | Sequence[Value] | None:
         return None
     if primitive == Elementwise("stop_gradient"):
         # As constants, running statistics fold into plain factors, which are safe to train in the new file.
-        return ops.constant(Graph([], operands).evaluate()[0]) if _is_weight(operands[0]) else operands
+        return ops.constant(Graph([], operands).evaluate()[0]) if is_weight(operands[0]) else operands
     if all(y.size == 0 for y in node.outputs):
         return [ops.zeros_like(y) for y in node.outputs]
     if all(x.size == 0 for x in operands):
@@ -97,17 +108,17 @@ def _tidy(node: Node, operands: Values) -> Value | Sequence[Value] | None:
     return _with_weights_inside(primitive, operands) if isinstance(primitive, Scan | While | Cond) else None
 
 
-def _is_weight(x: Value) -> bool:
+def is_weight(x: Value) -> bool:
     primitive = x.node.primitive
     if primitive.is_view or isinstance(primitive, Dequantize):
-        return all(each.known is not None or _is_weight(each) for each in x.node.inputs)
+        return all(each.known is not None or is_weight(each) for each in x.node.inputs)
     return isinstance(primitive, Variable)
 
 
 def _with_weights_inside(primitive: Scan | While | Cond, operands: Values) -> Values | None:
     """A body that reads its weights itself has them stored in its own layout, not transposed on every step."""
     own = 1 if isinstance(primitive, Cond) else primitive.carried + getattr(primitive, "sliced", 0)
-    inside = [at >= own and _is_weight(x) for at, x in enumerate(operands)]
+    inside = [at >= own and is_weight(x) for at, x in enumerate(operands)]
     if not any(inside):
         return None
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -16,7 +15,7 @@ from strop.formats.onnx.export.operators import ONNX
 from strop.formats.onnx.export.scalars import type_code
 from strop.formats.onnx.external import ExternalData
 from strop.formats.writing.calls import Call
-from strop.formats.writing.passes import fresh_name, prepare
+from strop.formats.writing.passes import MOST_BYTES_INSIDE, Names, prepare
 from strop.formats.writing.weights import Storage, Stored
 from strop.graph.control import FLAG, Cond, While
 from strop.graph.core import Constant, Graph, Input, Node, Value
@@ -26,9 +25,7 @@ from strop.system.files import atomic_write
 
 OPSET = 21
 _LATER_OPERATORS = {"BitCast": 26}
-# Protobuf holds less than 2 GiB in one message. The margin is for the nodes.
-MOST_BYTES_INSIDE = (1 << 31) - (1 << 26)
-# Smaller tensors stay in the model even then, because shape inference reads them.
+# Smaller tensors always stay in the model, because shape inference reads them.
 _LEAST_BYTES_OUTSIDE = 1024
 
 
@@ -83,15 +80,14 @@ def to_model(
     """
     if variables == "inputs":
         names = [*(inputs or _numbered("input", graph.inputs))]
-        for each in graph.variables:
-            names.append(fresh_name(each.name, {*names, *outputs}))
+        names += map(Names([*names, *outputs]).fresh, (each.name for each in graph.variables))
         graph, inputs = Graph([*graph.inputs, *(each.value for each in graph.variables)], graph.outputs), names
     return draft(graph, inputs, outputs).to_model()
 
 
 def draft(graph: Graph, inputs: Sequence[str] = (), outputs: Sequence[str] = ()) -> Draft:
     inputs, outputs = inputs or _numbered("input", graph.inputs), outputs or _numbered("output", graph.outputs)
-    writer = _Writer({*inputs, *outputs})
+    writer = _Writer(Names([*inputs, *outputs]))
     main = helper.make_graph(
         writer.nodes(graph, inputs, outputs),
         "main",
@@ -116,11 +112,10 @@ def _info(name: str, dtype: DType, shape: Sequence[int | None]) -> ValueInfoProt
 class _Writer:
     """Names are unique over the whole model, and all tensors lie in the main graph, where bodies can see them."""
 
-    def __init__(self, taken: set[str]) -> None:
+    def __init__(self, names: Names) -> None:
         self.tensors: dict[str, Array] = {}
         self.opset = OPSET
-        self._taken = taken
-        self._counts: Counter[str] = Counter()
+        self._name = names.fresh
         self._storage = Storage()
         self._tensor_names: dict[Value, str] = {}
 
@@ -142,13 +137,6 @@ class _Writer:
             if names[y] != name:
                 protos.append(helper.make_node("Identity", [names[y]], [name], self._name("Identity")))
         return protos
-
-    def _name(self, wanted: str) -> str:
-        count = self._counts[wanted]
-        self._counts[wanted] += 1
-        name = fresh_name(f"{wanted}_{count}" if count else wanted, self._taken)
-        self._taken.add(name)
-        return name
 
     def _tensor(self, value: Value, source: Stored | Constant) -> str:
         if value not in self._tensor_names:

@@ -9,6 +9,7 @@ import numpy as np
 from onnx import helper
 
 from strop.formats.writing.calls import bare, broadcasting, call, with_rank
+from strop.formats.writing.lowerings import log1p
 from strop.graph import ops
 from strop.graph.core import Value
 from strop.graph.elementwise import FUNCTIONS
@@ -83,12 +84,6 @@ def _divide_integers(a: Value, b: Value) -> Value:
     return ops.where(trapping, a * b, broadcasting("Div", a.dtype, a, ops.where(trapping, 1, b)))
 
 
-def _log1p(x: Value) -> Value:
-    """The ratio makes up for what the sum loses of a small x."""
-    total = 1 + x
-    return ops.where(ops.equal(total, 1) | ops.equal(x, math.inf), x, ops.log(total) * (x / (total - 1)))
-
-
 def _atan2(y: Value, x: Value) -> Value:
     angle = ops.atan(ops.where(ops.equal(y, 0), y, y / x))
     half_turn = ops.where(1 / y + y < 0, ops.constant(-math.pi, y.dtype), math.pi)  # the reciprocal has a zero's sign
@@ -111,7 +106,7 @@ def _shift_right(x: Value, count: Value) -> Value:
 
 
 _SPELLED_OUT: dict[str, Callable[..., Value]] = {
-    "log1p": _log1p,
+    "log1p": log1p,
     "atan2": _atan2,
     "shift_left": lambda x, count: _shift(x, count, "LEFT"),
     "shift_right": _shift_right,

@@ -1,0 +1,59 @@
+"""`strop convert`."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import click
+
+import strop
+from strop.cli import options
+from strop.system.destinations import require_destination
+
+
+def _shapes(_context: click.Context, _option: click.Parameter, values: tuple[str, ...]) -> dict[str, list[int]]:
+    shapes = {}
+    for value in values:
+        name, _, lengths = value.rpartition("=")
+        numbers = [each.strip() for each in lengths.split(",")]
+        if not name or not all(map(str.isdecimal, numbers)):
+            raise click.BadParameter(f"{value!r} is not of the form NAME=1,224,224,3.")
+        shapes[name] = list(map(int, numbers))
+    return shapes
+
+
+@click.command()
+@options.model
+@click.option("-o", "--output", type=options.FILE, required=True, help="The new file. Its suffix names the format.")
+@click.option(
+    "--shape",
+    "shapes",
+    metavar="NAME=N,N,...",
+    multiple=True,
+    callback=_shapes,
+    help="Fix the shape of an input; repeat it for several.",
+)
+@options.as_json
+def convert(model_path: Path, output: Path, shapes: dict[str, list[int]], as_json: bool) -> None:
+    """Write MODEL as ONNX, or a float MODEL as TFLite."""
+    from strop.cli import display
+
+    require_destination(output, sparing=[model_path])
+    strop.load(model_path).save(output, shapes=shapes)
+    written = strop.load(output)
+    ends = {
+        role: [{"name": name, "dtype": str(dtype), "shape": shape} for name, dtype, shape in tensors]
+        for role, tensors in (("inputs", written.inputs), ("outputs", written.outputs))
+    }
+    display.report({"output": str(output), "bytes": output.stat().st_size, **ends}, _as_text, as_json)
+
+
+def _as_text(report: Mapping[str, Any]) -> None:
+    from rich.filesize import decimal
+
+    from strop.runtime.tensors import show_shape
+
+    print(f"Wrote {report['output']} ({decimal(report['bytes'])})")
+    for role in ("input", "output"):
+        for each in report[f"{role}s"]:
+            print(f"  {role} {each['name']}: {each['dtype']} {show_shape(each['shape'])}")
