@@ -96,6 +96,8 @@ def summary(model: Report) -> None:
             heading = ("", "") if at else (layer["name"], layer["kind"])
             layers.add_row(*heading, weight["name"], show_shape(weight["shape"]), "yes" if weight["trained"] else "no")
     console.print(tensors, "", layers, "")
+    if calls := model["host_calls"]:
+        print(f"These nodes run as host calls, in Python, and have no gradient: {', '.join(calls)}.")
     if labels := model["labels"]:
         print(f"{len(labels)} labels: {', '.join(labels[:ROWS_SHOWN])}{', ...' * (len(labels) > ROWS_SHOWN)}")
     print(f"{model['parameters']:,} parameters, of which {model['trainable_parameters']:,} would be trained.")

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from strop.compiler.filterbanks import filterbanks
 from strop.compiler.patterns import operands_of, unbroadcast
 from strop.compiler.reals import without_rounding
 from strop.compiler.recognise import recognise
@@ -81,7 +82,9 @@ class _Survey:
                 self.trained.update(_differentiable(node))
             if self._is_layer(node) or not self.before_layer.isdisjoint(node.outputs):
                 self.before_layer.update(node.inputs)
+        self.filters = {node for node in filterbanks(graph) if node.outputs[0] in self.before_layer}
         self.after_layer: set[Value] = set()
+        self.filtered: set[Value] = set()
         self.normalising: set[Value] = set()  # has a square root as a factor
         self.owners: dict[Value, _Draft] = {}  # the layer whose result this still is
         self.drafts: list[_Draft] = []
@@ -101,6 +104,11 @@ class _Survey:
             self.normalising.add(result)
         if result not in self.data:
             return
+        if node in self.filters:
+            self.filtered.add(result)
+            return
+        if not self.filtered.isdisjoint(node.inputs):
+            self.filtered.update(node.outputs)
         owner = self._layer(node) if self._is_layer(node) else self._between_layers(node)
         if owner:
             self.owners.update(dict.fromkeys(node.outputs, owner))
@@ -197,7 +205,7 @@ class _Survey:
             return None
         # One number is a parameter only as the scale of a one-channel BatchNorm, where it comes with its variance.
         with_variance = any(value in self.normalising for value in node.inputs if value is not x)
-        found = [each for each in found if each.value.size > 1 or with_variance]
+        found = [each for each in found if each.value.size > 1 or with_variance or self._is_folded_norm(node, x)]
         if not found:
             return None if with_variance else owner
         width = max(each.value.size for each in found)
@@ -205,11 +213,23 @@ class _Survey:
             # A group norm is exported as an instance norm with a dummy scale and shift, followed by the real ones.
             owner.name, owner.width, owner.weights, owner.biases = node.origin, width, found, []
             return owner
-        if node.outputs[0] in self.normalising:
+        if node.outputs[0] in self.normalising or self._is_folded_norm(node, x):
             return self._draft(node, "normalisation", width, found)
         # A table of factors is a window function or a rotary encoding.
         is_layer_scale = self._is_inner(x) and all(_is_vector(each.value.shape) for each in found)
         return self._draft(node, "scale", width, found) if is_layer_scale else None
+
+    def _is_folded_norm(self, node: Node, x: Value) -> bool:
+        """Whether this is the product in `x * scale + shift` on a one-channel picture: a BatchNorm, once folded."""
+        (result,) = node.outputs
+        if x.ndim < 3 or 1 not in (x.shape[1], x.shape[-1]) or x not in self.before_layer:
+            return False
+        shifts = [
+            y for each in self.graph.readers[result] for y in operands_of("add", each.outputs[0]) if y is not result
+        ]
+        numbers = [_behind_views(y) for y in (*node.inputs, *shifts) if y is not x]
+        stored = all(isinstance(y.node.primitive, Variable) and y.size == 1 for y in numbers)
+        return len(shifts) == 1 and stored and (x in self.after_layer or x in self.filtered)
 
     def _is_leak(self, node: Node, x: Value) -> bool:
         """Whether this product is the negative side of a PReLU."""

@@ -17,7 +17,7 @@ import numpy as np
 from strop.graph import reduction
 from strop.graph.batching import vectorize
 from strop.graph.core import Gradients, Graph, Primitive, Pullback, Value, Values, origin, trace
-from strop.graph.elementwise import Pointwise, erf, exp, log, maximum, minimum, sigmoid, sqrt, tanh, where
+from strop.graph.elementwise import Pointwise, equal, erf, exp, log1p, maximum, minimum, sigmoid, sqrt, tanh, where
 from strop.graph.gradient import linearize
 from strop.graph.reduction import Axes, mean, resolve_axes
 from strop.graph.types import Array, TensorType, type_of
@@ -139,7 +139,10 @@ class Softmax(AlongAxes):
 class LogSoftmax(AlongAxes):
     def decompose(self, x: Value) -> Value:
         shifted = x - reduction.max(x, self.axes, keepdims=True)
-        return shifted - log(self.total(exp(shifted)))
+        # The peak's own 1 stays out of the sum, or a probability near 1 would get a logarithm of exactly 0.
+        peak = equal(shifted, 0)
+        others = self.total(where(peak, 0, exp(shifted))) + (self.total(peak.astype(x.dtype)) - 1)
+        return shifted - log1p(others)
 
     def gradient(self, upstream: Value, result: Value, x: Value) -> Gradients:
         return (upstream - exp(result) * self.total(upstream),)

@@ -70,7 +70,7 @@ def require_shapes(inputs: Sequence[TensorInfo], shapes: Sequence[Shape], found:
         if axis is not None and shape[axis] != found.samples:
             other = inputs[leading_input(inputs)].name
             raise ShapeError(f"Input {info.name!r} has {shape[axis]} samples, but {other!r} has {found.samples}.")
-    if found.samples == 0:
+    if found.samples == 0 and found.declared != 0 and not inputs[leading_input(inputs)].dtype.hasobject:
         raise ShapeError(f"Input {inputs[leading_input(inputs)].name!r} has no samples.")
 
 

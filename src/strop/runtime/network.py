@@ -11,6 +11,7 @@ from strop.compiler.recognise import recognise
 from strop.compiler.simplify import simplify
 from strop.errors import ShapeError
 from strop.formats.base import ContentsNeeded, ModelFile
+from strop.formats.common.halves import is_half, unrounded
 from strop.graph.core import Graph, trace
 from strop.graph.types import Array, Shape, TensorType, replace_axis
 from strop.runtime.axes import (
@@ -53,12 +54,19 @@ class Network:
         """For evaluation: the file as it runs, with its outputs as real values."""
         quantization = self.file.quantization
         if quantization is None:
-            return self
+            return self._widened
         return Network(self.file, self.backend, lambda types: quantization.with_real_outputs(self.file.graph(types)))
 
     @cached_property
     def training(self) -> Network:
-        return Network(self.file, self.backend, self.file.real_graph) if self.file.quantization else self
+        return Network(self.file, self.backend, self.file.real_graph) if self.file.quantization else self._widened
+
+    @cached_property
+    def _widened(self) -> Network:
+        """With half-float outputs as they are before rounding: a loss and its gradient need float32."""
+        if not any(is_half(info.dtype) for info in self.outputs):
+            return self
+        return Network(self.file, self.backend, lambda types: unrounded(self.file.graph(types)))
 
     def following(self, build: Callable[[], Executable]) -> Executable:
         """The program that `build` makes from this file's graphs. For a quantised file it keeps up with training."""

@@ -9,6 +9,7 @@ import numpy as np
 
 from strop.compiler.roles import weight_layers
 from strop.errors import ShapeError, StropError
+from strop.formats.base import ContentsNeeded
 from strop.graph.core import Variable
 from strop.runtime.batch import Batch
 from strop.runtime.model import Model
@@ -28,6 +29,7 @@ def summarise(model: Model, train: str | Sequence[str] = "all", batch_size: int 
         "inputs": _tensors(model.inputs),
         "outputs": _tensors(model.outputs),
         "labels": model.labels,
+        "host_calls": network.file.host_calls(),
         "layers": [],
         "parameters": sum(each.value.size for each in stored),
         "trainable_parameters": 0,
@@ -36,7 +38,7 @@ def summarise(model: Model, train: str | Sequence[str] = "all", batch_size: int 
     }
     try:
         batch = network.batch(network.example_shapes(batch_size))
-    except ShapeError as error:
+    except (ShapeError, ContentsNeeded) as error:
         return summary | {"obstacle": str(error)}
 
     trained: Sequence[Variable] = ()

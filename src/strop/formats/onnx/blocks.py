@@ -9,7 +9,7 @@ from typing import Any
 
 from strop.errors import StropError, UnsupportedError, within
 from strop.formats import limits
-from strop.formats.onnx.halves import widen
+from strop.formats.common.halves import widen
 from strop.formats.onnx.registry import Anything, Rule
 from strop.graph.core import Value, origin
 

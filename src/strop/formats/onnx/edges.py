@@ -7,7 +7,7 @@ from onnx import ValueInfoProto
 from strop.errors import UnsupportedError, within
 from strop.formats.base import TensorInfo
 from strop.formats.common.dynamic import OBJECT, boxed, unbox
-from strop.formats.onnx.halves import is_half, widen
+from strop.formats.common.halves import is_half, widen
 from strop.formats.onnx.registry import Anything, TensorList
 from strop.formats.onnx.tensors import dtype_of
 from strop.graph.core import Value

@@ -11,11 +11,11 @@ from strop.compiler.integers import use_integers
 from strop.compiler.reals import use_reals
 from strop.errors import UnsupportedError, within
 from strop.formats.base import ModelFile
+from strop.formats.common.halves import widen_array
 from strop.formats.head import find_head
 from strop.formats.onnx.blocks import Block, Build
 from strop.formats.onnx.edges import Edge
 from strop.formats.onnx.external import ExternalData, is_external
-from strop.formats.onnx.halves import widen_array
 from strop.formats.onnx.importer import parse
 from strop.formats.onnx.protos import leave_training_mode, read_model, stored_tensors
 from strop.formats.onnx.quantized import QuantizedTensors, is_quantized

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 import numpy as np
 from onnx import ModelProto, NodeProto, numpy_helper
 
+from strop.formats.common.halves import is_half
 from strop.formats.head import Head
-from strop.formats.onnx.halves import is_half
 from strop.formats.onnx.protos import add_tensor, count_readers, is_op, local_tensors
 from strop.formats.onnx.tensors import dtype_of
 from strop.formats.onnx.weights import find_copies, untie

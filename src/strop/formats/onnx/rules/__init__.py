@@ -4,6 +4,7 @@ from strop.formats.onnx.rules import (  # noqa: F401
     activations,
     arithmetic,
     attention,
+    classical,
     control,
     detection,
     indexing,

@@ -9,7 +9,7 @@ from typing import Literal
 import ml_dtypes
 
 from strop.errors import UnsupportedError
-from strop.formats.onnx.halves import is_half, rounded
+from strop.formats.common.halves import is_half, rounded
 from strop.formats.onnx.registry import Setting, onnx_rule
 from strop.formats.onnx.tensors import dtype_of
 from strop.graph import ops

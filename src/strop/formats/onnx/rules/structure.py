@@ -10,7 +10,7 @@ from onnx.helper import np_dtype_to_tensor_dtype
 from strop.errors import StropError
 from strop.formats import limits
 from strop.formats.common.dynamic import OBJECT
-from strop.formats.onnx.halves import is_half, widen
+from strop.formats.common.halves import is_half, widen
 from strop.formats.onnx.registry import Floats, Ints, Setting, Static, Strings, onnx_rule
 from strop.formats.onnx.tensors import dtype_of
 from strop.graph import ops

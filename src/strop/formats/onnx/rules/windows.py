@@ -166,12 +166,11 @@ def _winners(x: Value, y: Value, window: Window, column_major: int) -> Value:
 def max_unpool(
     x: Value, places: Value, shape: Static | None = None, *, kernel_shape: Ints, pads: Ints = (), strides: Ints = ()
 ) -> Value:
-    """The places count in the shape that pooling implies. A larger `shape` pads that at its ends."""
     window = window_over(x, kernel_shape, strides, (), pads, "NOTSET")
     axes = zip(x.shape[2:], window.strides, window.size, window.padding, strict=True)
     implied = (*x.shape[:2], *((n - 1) * stride + size - sum(pair) for n, stride, size, pair in axes))
-    y = ops.scatter(ops.full([math.prod(implied)], 0, x.dtype), places.reshape(-1), x.reshape(-1), 0).reshape(*implied)
-    return y if shape is None else ops.pad(y, [(0, n - old) for n, old in zip(shape.tolist(), implied, strict=True)])
+    whole = implied if shape is None else shape.tolist()
+    return ops.scatter(ops.full([math.prod(whole)], 0, x.dtype), places.reshape(-1), x.reshape(-1), 0).reshape(*whole)
 
 
 @onnx_rule("Col2Im", since=18)

@@ -5,8 +5,8 @@ import math
 import numpy as np
 
 from strop.graph import ops
-from strop.graph.core import Value
-from strop.graph.elementwise import Bitcast
+from strop.graph.core import Graph, Value
+from strop.graph.elementwise import Bitcast, Cast
 from strop.graph.types import FLOAT32, Array, DType
 
 _BITS = np.dtype(np.uint32)
@@ -22,6 +22,14 @@ def widen(x: Value) -> Value:
 
 def widen_array(array: Array) -> Array:
     return array.astype(FLOAT32) if is_half(array.dtype) else array
+
+
+def unrounded(graph: Graph) -> Graph:
+    """`graph` without the casts that narrow its outputs."""
+    sources = (
+        y.node.inputs[0] if is_half(y.dtype) and isinstance(y.node.primitive, Cast) else y for y in graph.outputs
+    )
+    return Graph(graph.inputs, sources)
 
 
 def rounded(x: Value, half: DType) -> Value:
