@@ -7,6 +7,7 @@ from typing import Literal
 
 import numpy as np
 
+from strop.formats import limits
 from strop.graph import ops
 from strop.graph.core import Value
 from strop.graph.types import INT64, Array, replace_axis
