@@ -8,16 +8,16 @@ from strop.errors import StropError
 if TYPE_CHECKING:
     from strop import ops
     from strop.runtime.model import Model, load
-    from strop.runtime.tensors import TensorsInfo
+    from strop.runtime.tensors import TensorsData, TensorsInfo
     from strop.training.optimizers import SGD, Adam, AdamW
     from strop.training.trainer import Trainer
 
-__all__ = ["SGD", "Adam", "AdamW", "Model", "StropError", "TensorsInfo", "Trainer", "load", "ops"]
+__all__ = ["SGD", "Adam", "AdamW", "Model", "StropError", "TensorsData", "TensorsInfo", "Trainer", "load", "ops"]
 
 # Each name is imported when first used, so that `import strop` and `strop --help` do not wait for NumPy.
 _HOMES = {
     "strop.runtime.model": ("Model", "load"),
-    "strop.runtime.tensors": ("TensorsInfo",),
+    "strop.runtime.tensors": ("TensorsData", "TensorsInfo"),
     "strop.training.optimizers": ("SGD", "Adam", "AdamW"),
     "strop.training.trainer": ("Trainer",),
 }
