@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from strop.data.classes import classes_in
 from strop.data.examples import Column, Examples
 from strop.data.producer import Producer, Sample, Source, digest, spread
 from strop.data.shapes import Dims, fitted, matched
@@ -45,20 +46,10 @@ class Tabular(Producer):
         return read
 
     def class_numbers(self, input_dims: Dims, label_dims: Dims) -> Array | None:
-        """From a first target of whole numbers, one for each sample, or of one-hot rows."""
         examples = self.examples(input_dims, label_dims)
         if not examples.targets or examples.targets[0].axis is None:
             return None
-        numbers = []
-        for piece in _pieces(examples.targets[0], np.arange(examples.count)):
-            rows = piece.reshape(len(piece), -1)
-            if rows.shape[1] == 1 and (rows.dtype.kind != "f" or (np.isfinite(rows) & (rows == rows.round())).all()):
-                numbers.append(rows[:, 0])
-            elif ((rows == 1).sum(1) == 1).all() and np.count_nonzero(rows) == len(rows):
-                numbers.append(rows.argmax(1))
-            else:
-                return None
-        return np.concatenate(numbers).astype(np.int64)
+        return classes_in(_pieces(examples.targets[0], np.arange(examples.count)))
 
     def fingerprint(self, input_dims: Dims, label_dims: Dims, user_data: Any = None) -> str:
         examples, parts = self.examples(input_dims, label_dims), []
@@ -79,7 +70,7 @@ class Arrays(Tabular):
         self.x, self.y, self.input_axes, self.label_axes = x, y, input_axes, label_axes
 
     def examples(self, input_dims: Dims, label_dims: Dims) -> Examples:
-        inputs = _columns(self.x, input_dims, self.input_axes, "input")
+        inputs = _columns(self.x, None if self.preprocessing else input_dims, self.input_axes, "input")
         targets = _columns(self.y, label_dims, self.label_axes, "label")
         counts = [(name, array.shape[axis]) for name, array, axis in (*inputs, *targets) if axis is not None]
         if len({count for _, count in counts}) != 1:

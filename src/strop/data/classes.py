@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -16,8 +16,8 @@ def tidy(name: str) -> str:
 
 
 def loosely(name: str) -> str:
-    """The same for names that differ only in case, or in spaces and underscores."""
-    return " ".join(tidy(name).casefold().replace("_", " ").split())
+    """The same for names that differ only in case, width, spaces, underscores or a full stop at the end."""
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split()).removesuffix(".")
 
 
 def in_natural_order(name: str) -> tuple[list[str | int], str]:
@@ -39,3 +39,17 @@ def numbered(found: Sequence[str], labels: Sequence[str] | None) -> tuple[list[s
             return list(labels), np.array([places[key(name)][0] for name in found], np.int64)
     numbers = {name: at for at, name in enumerate(sorted(set(map(tidy, found)), key=in_natural_order))}
     return list(numbers), np.array([numbers[tidy(name)] for name in found], np.int64)
+
+
+def classes_in(targets: Iterable[Array]) -> Array | None:
+    """Each sample's class, if these batches of targets hold one whole number or one one-hot row for each."""
+    numbers = []
+    for batch in targets:
+        rows = batch.reshape(len(batch), -1)
+        if rows.shape[1] == 1 and (rows.dtype.kind != "f" or (np.isfinite(rows) & (rows == rows.round())).all()):
+            numbers.append(rows[:, 0])
+        elif ((rows == 1).sum(1) == 1).all() and np.count_nonzero(rows) == len(rows):
+            numbers.append(rows.argmax(1))
+        else:
+            return None
+    return np.concatenate(numbers).astype(np.int64)

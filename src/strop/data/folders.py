@@ -136,7 +136,7 @@ class PictureArrays(Decoded):
     ) -> None:
         self._arrays, self._steps = Arrays(pixels, numbers), preprocessing
         if (classes := self._arrays.class_numbers(None, None)) is None:
-            raise StropError("These pictures need a class number each.")
+            raise StropError("Only pictures with a class each can be resized.", remedy="Save them at the model's size.")
         self._pixels = Column("pixels", channels_last(pixels), 0)
         super().__init__(classes, preprocessing, cache_bytes)
 

@@ -112,7 +112,7 @@ class ImagePreprocessing(Preprocessing):
         if self.dtype == "int8":
             batch = (batch ^ np.uint8(0x80)).view(np.int8)
         elif self.dtype == "float32":
-            batch = batch.astype(np.float32)
+            batch = batch.astype(np.float32, order="C")
             if any(self.mean):
                 batch -= self._spread(self.mean)
             if set(self.std) != {1}:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from strop.data.augment import Augment
+from strop.data.classes import classes_in
 from strop.data.producer import Pair, Producer, Source, blaming, conformed, digest
 from strop.data.shapes import Dims, whole
 from strop.data.workers import in_turn
@@ -126,8 +127,7 @@ class Loader:
         rows = np.random.default_rng([self.seed, _SPLIT]).permutation(self._all_rows("split"))
         if len(rows) < 2:
             raise StropError("One sample cannot be split.", remedy="Add samples, or give separate validation data.")
-        numbers = self.producer.class_numbers(*self._dims)
-        held = _stratified(np.zeros(len(rows)) if numbers is None else numbers[rows], fraction)
+        held = _stratified(self._classes(rows), fraction)
         validation = replace(self, rows=np.sort(rows[held]), shuffle=False, augment=None)
         return replace(self, rows=np.sort(rows[~held])), validation
 
@@ -136,6 +136,15 @@ class Loader:
         steps = self.producer.preprocessing
         data = self.producer.fingerprint(*self._dims, self._user_data[0])
         return digest([data, self.count, self.rows, self.producer.classes, steps.to_json() if steps else None])
+
+    def _classes(self, rows: Array) -> Array:
+        """All alike if the targets are not classes."""
+        if (numbers := self.producer.class_numbers(*self._dims)) is not None:
+            numbers = numbers[rows]
+        elif not self.examples:
+            with closing(replace(self, rows=rows, shuffle=False, augment=None).batches()) as batches:
+                numbers = classes_in(each.targets[0] if each.targets else np.zeros((1, 0)) for each in batches)
+        return np.zeros(len(rows)) if numbers is None else numbers
 
     def _all_rows(self, purpose: str) -> Array:
         if self.count is None:

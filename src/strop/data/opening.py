@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,9 +11,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from strop.data.arrays import Arrays
+from strop.data.augment import channels_last
+from strop.data.classes import loosely
 from strop.data.files import IDX_NAME, Idx, NumpyFile
 from strop.data.folders import ClassFolders, Listing, PictureArrays
 from strop.data.images import ImagePreprocessing
+from strop.data.preprocessing import VERSION
 from strop.data.producer import Producer
 from strop.data.settings import Setting, preprocessing_for, settings_of
 from strop.data.shapes import Dim
@@ -40,6 +44,23 @@ class OpenedData(NamedTuple):
     def classes(self) -> list[str] | None:
         """The names by number: the `labels` given if they cover the data, else its own, and None if it has none."""
         return self.producer.classes
+
+    @property
+    def description(self) -> str | None:
+        """JSON to store in the tuned model, and to pass as `declared` when opening more data for it.
+
+        That of a table of numbers names its columns, so that they are found again in any order.
+        """
+        producer = self.producer
+        if producer.preprocessing:
+            return producer.preprocessing.to_json()
+        if (
+            isinstance(producer, Csv)
+            and producer.headed
+            and len(set(map(loosely, producer.columns))) == len(producer.columns)
+        ):
+            return json.dumps({"version": VERSION, "kind": "table", "columns": producer.columns})
+        return None
 
 
 def open_data(
@@ -104,12 +125,13 @@ def _table(
         steps = preprocessing_for(inputs, "text", setting, declared)
         assert isinstance(steps, TextPreprocessing)
         return Csv(path, steps, labels, **options)
-    table = Csv(path, None, labels, **options)
+    table = Csv(path, None, labels, expected=settings_of(declared).get("columns"), **options)
     # A model of [steps, channels], with a column for each channel, takes several rows at a time.
     lengths = [n for n in inputs[0].shape[1:] if n != 1]
     if "window" not in options and len(inputs) == 1 and len(lengths) == 2 and len(table.columns) in lengths:
         lengths.remove(len(table.columns))
-        return Csv(path, None, labels, **options, window=lengths[0]) if lengths[0] else table
+        if lengths[0]:
+            table.cut(lengths[0])
     return table
 
 
@@ -122,7 +144,12 @@ def _are_pixels(x: Sequence[Any], inputs: Sequence[TensorInfo], settings: dict[s
 def _pictures(x: Any, y: Any, inputs: Sequence[TensorInfo], setting: Setting, declared: Setting) -> Producer:
     steps = preprocessing_for(inputs, "image", setting, declared)
     assert isinstance(steps, ImagePreprocessing)
-    return PictureArrays(x, y, steps)
+    pixels = channels_last(x) if x.ndim == 4 else x[..., None]
+    if pixels.shape[1:] != (steps.height, steps.width, steps.depth):
+        return PictureArrays(x, y, steps)
+    ready = Arrays(pixels[..., ::-1] if steps.channels == "BGR" else pixels, y)
+    ready.preprocessing = steps
+    return ready
 
 
 def _found(producer: Producer, dims: dict[str, Dim]) -> dict[str, int]:

@@ -50,7 +50,7 @@ class Producer(ABC):
         return f"sample {index}"
 
     def class_numbers(self, input_dims: Dims, label_dims: Dims) -> Array | None:
-        """Each sample's class, if that is known without reading the samples. It makes a split stratified."""
+        """Each sample's class, if that is known without reading the samples. Otherwise a split reads them all once."""
         return None
 
     def examples(self, input_dims: Dims, label_dims: Dims) -> Examples | None:

@@ -15,7 +15,8 @@ from strop.errors import StropError
 LABEL_NAMES = ("label", "labels", "target", "class", "sentiment", "category")
 TEXT_NAMES = ("text", "sentence", "review", "message")
 PROBE_ROWS, PROBE_CHARACTERS = 200, 1 << 20
-_BLANKS = " \t\r\n\xa0\u202f\u200b\ufeff"
+_BLANKS = "\0 \t\r\n\xa0\u202f\u200b\ufeff"
+_SIGNS = str.maketrans("\u2212\uff0d\uff0e\uff0c", "--.,")
 _TRUTH = {"true": 1.0, "false": 0.0}
 _NUMBER = {
     mark: re.compile(
@@ -32,7 +33,7 @@ class Row(NamedTuple):
 
 def number(cell: str, decimal: str) -> float | None:
     """The value of a cell, if it is a number with that decimal mark. Thousands may be grouped."""
-    text = cell.replace("\u2212", "-")
+    text = cell.translate(_SIGNS)
     if text.endswith("%"):
         value = number(text.rstrip("%" + _BLANKS), decimal)
         return None if value is None else value / 100

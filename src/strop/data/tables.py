@@ -14,7 +14,7 @@ from typing import TypeAlias
 import numpy as np
 
 from strop.data.arrays import Arrays, Tabular
-from strop.data.classes import loosely, numbered, tidy
+from strop.data.classes import loosely, numbered
 from strop.data.examples import Column, Examples
 from strop.data.shapes import Dims, class_targets, only_slot, slots, whole
 from strop.data.sheets import LABEL_NAMES, TEXT_NAMES, Row, Sheet, is_number, number
@@ -35,6 +35,7 @@ class Csv(Tabular):
     the last), or several of numbers, or none with (). `columns` names the inputs, by default all the others. Labels
     that are words are numbered as `ClassFolders` does. Text with no label is given its next tokens as targets.
     With a `window`, that many consecutive rows of one class make a sample [window, columns], or its transpose.
+    `expected` are the input columns that the model was trained on; they stand for `columns` if there is a header.
     """
 
     def __init__(
@@ -46,6 +47,7 @@ class Csv(Tabular):
         label: Columns = None,
         columns: Columns = None,
         window: int | None = None,
+        expected: Sequence[str] | None = None,
         header: bool | None = None,
         decimal: str | None = None,
         encoding: str = "utf-8-sig",
@@ -55,6 +57,9 @@ class Csv(Tabular):
         with reading(self.path):
             named = [each for each in (*_listed(label), *_listed(columns)) if isinstance(each, str)]
             self._sheet = Sheet(self.path, encoding, header, named, prose=preprocessing is not None)
+            self.headed = self._sheet.headed
+            if columns is None and self.headed:
+                columns = expected
             self._targets = self._usual_label(self._find(columns)) if label is None else self._find(label)
             self._inputs = self._usual_inputs() if columns is None else self._find(columns)
             if not self._inputs or set(self._inputs) & set(self._targets):
@@ -62,9 +67,8 @@ class Csv(Tabular):
             numeric = [at for at in self._targets if self._sheet.numeric[at]] + ([] if preprocessing else self._inputs)
             self._decimal = self._sheet.decimal_mark(numeric, decimal)
             self._parse(labels)
-            self._windowed = window is not None
             if window is not None:
-                self._cut(whole("window", window))
+                self.cut(whole("window", window))
 
     @property
     def columns(self) -> list[str]:
@@ -91,7 +95,7 @@ class Csv(Tabular):
     def _shared_out(self, input_dims: Dims) -> tuple[Array, ...]:
         """Several inputs take the columns from left to right."""
         dims = [[n for n in slot.dim or () if n != 1] for slot in slots(input_dims, "input")]
-        if self._windowed:
+        if self._x.ndim == 3:
             _, steps, channels = self._x.shape
             return (self._x.swapaxes(1, 2) if steps != channels and dims[0][:1] == [channels] else self._x,)
         sizes = [math.prod(n or 1 for n in dim) for dim in dims]
@@ -210,14 +214,15 @@ class Csv(Tabular):
             if stray and loosely(cell) not in known:
                 line = int(self._lines[(codes == at).argmax()])
                 raise self._fault(line, self._targets[0], f"{cell[:40]!r} is not like the other labels", "Correct it.")
-        if len(known) == len(labels or ()):  # typed labels differ in case by accident; the commonest spelling wins
-            by_count = np.argsort(-np.bincount(codes), kind="stable")[::-1]
-            spelling = {loosely(cells[at]): tidy(cells[at]) for at in by_count}
-            cells = [spelling[loosely(cell)] for cell in cells]
         self.classes, numbers = numbered(cells, labels)
+        spellings: dict[str, int] = {}
+        for at, cell in enumerate(cells):
+            if numbers[first := spellings.setdefault(loosely(cell), at)] != numbers[at] and not named:
+                line, remedy = int(self._lines[(codes == at).argmax()]), "Spell them alike, or list the labels."
+                raise self._fault(line, self._targets[0], f"{cell!r} may or may not be {cells[first]!r}", remedy)
         return numbers
 
-    def _cut(self, window: int) -> None:
+    def cut(self, window: int) -> None:
         """Windows follow each other within a run of one label. The last overlaps, so that no row is left out."""
         if self._text or self._y is None or self._y.dtype != np.int64:
             raise StropError("Windows need rows of numbers, each with a class.")
