@@ -33,7 +33,7 @@ class StropRep(BackendRep):
         feeds = {name: boxed(x) if name in self._sequences else x for name, x in zip(takes, given, strict=True)}
         results = self.model.run(feeds)
         values = [list(results[name]) if name in self._sequences else results[name] for name in gives]
-        return namedtupledict("Outputs", gives)(*values)  # type: ignore[no-any-return]
+        return namedtupledict("Outputs", gives)(*values)
 
 
 class StropBackend(Backend):
@@ -42,7 +42,7 @@ class StropBackend(Backend):
         return device.partition(":")[0] == "CPU"
 
     @classmethod
-    def prepare(  # type: ignore[override]
+    def prepare(
         cls, model: ModelProto, device: str = "CPU", *, backend: str = "cpu", threads: int | None = None, **_: Any
     ) -> StropRep:
         """`backend` and `threads` are Strop's own. External data is looked for in the working folder."""

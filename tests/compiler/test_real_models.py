@@ -58,6 +58,12 @@ def test_all_is_trained_but_statistics_and_anchors(name, kinds, others):
     assert len(trained) == len(set(trained)) == len(file.weights) - len(statistics) - others
 
 
+def test_a_filterbank_is_frozen_and_the_norm_after_it_is_not():
+    layers = weight_layers(graph_of(opened("basic_pitch")))
+    assert [layer.kind for layer in layers] == ["normalisation", *["convolution"] * 6]
+    assert [each.value.shape for each in layers[0].weights + layers[0].biases] == [(1,), (1,)]
+
+
 def test_a_transformer_is_put_back_together():
     found = Counter(node.primitive.title for node in recognise(simplify(graph_of(opened("minilm")))).nodes)
     assert [found[title] for title in ("Normalize", "Gelu", "Softmax", "sqrt", "erf")] == [13, 6, 6, 0, 0]

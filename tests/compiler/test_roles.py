@@ -123,6 +123,19 @@ def test_preparing_the_input_is_not_trained():
     assert layers(lambda x: dense("a", (affine(x) - stored("mean", C)) / stored("std", C))) == ["dense a.w / a.b"]
 
 
+def test_the_filters_of_a_spectrogram_are_not_trained():
+    def spectrogram(x):
+        real, imaginary = x @ stored("cos", C, 3), x @ stored("sin", C, 3)
+        return ops.log((real * real + imaginary * imaginary) @ stored("mel", 3, C) + 1e-6)
+
+    assert layers(lambda x: dense("a", spectrogram(x))) == ["dense a.w / a.b"]
+    assert layers(lambda x: dense("b", rms_norm(x @ stored("w", C, C))))[0] == "dense w /"
+
+
+def test_a_folded_norm_on_one_channel_is_trained():
+    assert between_layers(lambda x: affine(x[..., :1], 1)) == ["normalisation scale / shift"]
+
+
 def test_decoding_the_answer_is_not_trained():
     def function(x):
         y = dense("a", x)

@@ -1,11 +1,14 @@
 """Files from real exporters, against ONNX Runtime."""
 
+import wave
+
 import numpy as np
 import onnx
 import pytest
 from onnx_models import assert_agrees, assert_close, corpus_model, normal, run_onnxruntime, run_strop
+from PIL import Image
 
-from strop.errors import UnsupportedError
+import strop
 from strop.formats import open_file
 from strop.graph.types import type_of
 
@@ -48,6 +51,29 @@ def test_initializers_listed_as_inputs_are_weights():
     assert file.weights["Parameter193"].read().shape == (16, 4, 4, 10)
 
 
-def test_other_domains_are_named_in_the_refusal():
-    with pytest.raises(UnsupportedError, match=r"ai\.onnx\.ml\.TreeEnsembleClassifier"):
-        open_file(corpus_model("sklearn_trees.onnx"))
+@pytest.mark.parametrize(("name", "features"), [("sklearn_trees.onnx", 20), ("sklearn_logreg_iris.onnx", 2)])
+def test_scikit_learn_classifiers(name, features):
+    model, x = strop.load(corpus_model(name)), normal(3, features)
+    labels, scores = model(x)
+    wanted = run_onnxruntime(corpus_model(name), {model.inputs[0].name: x})
+    np.testing.assert_array_equal(labels, wanted[0])
+    for row, expected in zip(scores, wanted[1], strict=True):
+        assert row == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize("digit", [3, 7])
+def test_digits_are_read(digit):
+    picture = np.asarray(Image.open(corpus_model(f"digit_{digit}.png")).convert("L"))
+    assert strop.load(corpus_model("mnist_cntk.onnx"))(picture[None, None]).argmax() == digit
+
+
+def test_speech_is_told_from_silence():
+    model = strop.load(corpus_model("silero_vad_16k.onnx"))
+    for name, peak in {"yes": 0.999, "no": 0.986, "silence": 0.035}.items():
+        with wave.open(str(corpus_model(f"{name}.wav"))) as sound:
+            samples = np.pad(np.frombuffer(sound.readframes(16000), np.int16) / 32768, (64, 0))
+        state, scores = np.zeros((2, 1, 128)), []
+        for start in range(0, len(samples) - 575, 512):
+            score, state = model(samples[None, start : start + 576], state, 16000)
+            scores.append(score.item())
+        assert max(scores) == pytest.approx(peak, abs=1e-3)

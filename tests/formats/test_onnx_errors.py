@@ -83,9 +83,10 @@ def test_an_inconsistent_graph_is_refused_on_opening(tmp_path, nodes, message):
     ("change", "message"),
     [
         ({"raw_data": bytes(20)}, r"holds 20 bytes, but float32\[3, 2, 1, 1\] needs 24"),
-        ({"dims": [2**40]}, "holds 24 bytes"),
+        ({"dims": [2**20]}, "holds 24 bytes"),
+        ({"dims": [2**40]}, "the limit is"),
         ({"dims": [-1, -1]}, "negative length"),
-        ({"data_type": TensorProto.BFLOAT16}, "element type BFLOAT16"),
+        ({"data_type": TensorProto.COMPLEX64}, "element type COMPLEX64"),
     ],
 )
 def test_a_bad_tensor_is_named(tmp_path, change, message):
@@ -103,9 +104,9 @@ def test_a_bad_tensor_is_named(tmp_path, change, message):
         (
             [node("Cast", "x", "s", to=7), node("Reshape", "x s", "y")],
             UnsupportedError,
-            "'shape' depends on the values",
+            "depends on the values",
         ),
-        ([node("MaxPool", "x", "y at", kernel_shape=[2, 2])], UnsupportedError, "only its first 1 output"),
+        ([node("Relu", "x", "y more")], UnsupportedError, "only its first 1 output"),
     ],
 )
 def test_a_node_that_cannot_be_built_is_named(tmp_path, nodes, kind, message):

@@ -48,8 +48,10 @@ def assert_saves_what_it_runs(file, path, feeds=FEEDS):
 
 def test_settings_are_constants_and_the_rest_are_weights(tmp_path):
     nodes = [
-        node("Constant", "", "gain", value=normal(1, 1, 1, 1)),
-        node("Mul", "x gain", "scaled"),
+        node("Constant", "", "gain", value=normal(1, 1, 2, 1)),
+        node("Constant", "", "number", value=floats(3)),
+        node("Mul", "x gain", "raised"),
+        node("Div", "raised number", "scaled"),
         node("Concat", "ones twos", "scales", axis=0),
         node("Resize", "scaled _ scales", "large"),
         node("Pow", "large exponent", "squared"),

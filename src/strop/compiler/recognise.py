@@ -14,6 +14,7 @@ from typing import NamedTuple
 from strop.compiler.patterns import Product, operands_of, product, rounds_to, terms, unbroadcast
 from strop.graph import ops
 from strop.graph.composites import Clip, Gelu, LogSoftmax, Normalize, Silu, Softmax
+from strop.graph.control import Cond, While, with_bodies
 from strop.graph.core import Graph, Node, Value, Values
 from strop.graph.elementwise import Elementwise
 from strop.graph.movement import Reshape
@@ -28,6 +29,8 @@ def recognise(graph: Graph) -> Graph:
         primitive = node.primitive
         if isinstance(primitive, Scan):
             return dataclasses.replace(primitive, body=recognise(primitive.body)).apply(*operands)
+        if isinstance(primitive, Cond | While):
+            return with_bodies(primitive, recognise).apply(*operands)
         if not isinstance(primitive, Elementwise | Clip) or node.outputs[0].dtype.kind != "f":
             return None
         value = node.outputs[0] if operands == node.inputs else primitive(*operands)

@@ -18,8 +18,9 @@ from strop.compiler.reals import without_rounding
 from strop.compiler.recognise import recognise
 from strop.compiler.simplify import simplify
 from strop.graph.composites import Clip, Normalize
+from strop.graph.control import Cond, While
 from strop.graph.core import Graph, Node, Value, Values, Variable
-from strop.graph.elementwise import FUNCTIONS, Cast, Elementwise
+from strop.graph.elementwise import FUNCTIONS, Cast, Elementwise, where
 from strop.graph.indexing import Gather
 from strop.graph.matmul import MatMul
 from strop.graph.movement import Assemble
@@ -50,11 +51,20 @@ def weight_layers(graph: Graph) -> list[Layer]:
         return fresh
 
     layers = []
-    for draft in _Survey(recognise(simplify(without_rounding(graph)))).drafts:
+    for draft in _Survey(recognise(simplify(without_rounding(graph.rewrite(_both_branches))))).drafts:
         weights, biases = claim(draft.weights), claim(draft.biases)
         if weights or biases:
             layers.append(Layer(draft.name or (weights + biases)[0].name, draft.kind, weights, biases))
     return layers
+
+
+def _both_branches(node: Node, operands: Values) -> Values | None:
+    """A layer in a branch is a layer like any other."""
+    if not isinstance(node.primitive, Cond):
+        return None
+    flag, *inputs = operands
+    branches = (each.replay(inputs, _both_branches) for each in (node.primitive.then, node.primitive.otherwise))
+    return tuple(where(flag, a, b) for a, b in zip(*branches, strict=True))
 
 
 @dataclass
@@ -94,7 +104,7 @@ class _Survey:
     def _is_layer(self, node: Node) -> bool:
         if self.data.isdisjoint(node.inputs):
             return False
-        weighted = type(node.primitive) in _KINDS and not self.stored.isdisjoint(node.inputs)
+        weighted = type(node.primitive) in (*_KINDS, While) and not self.stored.isdisjoint(node.inputs)
         return weighted or isinstance(node.primitive, Normalize)
 
     def _visit(self, node: Node) -> None:
@@ -131,6 +141,9 @@ class _Survey:
             return self._draft(node, "normalisation", 0, [])
         if isinstance(primitive, Scan):
             return self._recurrent(node, primitive)
+        if isinstance(primitive, While):  # it has no gradient, and its weights must not be passed over in silence
+            found = [each for operand in node.inputs for each in self._parameters(node, operand) if each.value.size > 1]
+            return self._draft(node, "recurrent", 0, _without_masks(found))
         if isinstance(primitive, Gather) and node.inputs[1] in self.after_layer and result not in self.before_layer:
             return None  # the model's answer picks from a table of anchors or labels
         weights: list[Variable] = []

@@ -7,6 +7,7 @@ from collections.abc import Hashable, Sequence
 from itertools import compress
 
 from strop.graph import ops
+from strop.graph.control import Cond, While, with_bodies
 from strop.graph.core import Constant, Graph, Node, Primitive, Value, Values
 from strop.graph.elementwise import Elementwise
 from strop.graph.movement import Broadcast, Reshape, Slice, Transpose
@@ -22,6 +23,8 @@ def simplify(graph: Graph) -> Graph:
         primitive = node.primitive
         if isinstance(primitive, Scan):
             return _pruned(node, primitive, operands, [value in needed for value in node.outputs])
+        if isinstance(primitive, Cond | While):
+            return with_bodies(primitive, simplify).apply(*operands)
         if operands and (shorter := _shorten(primitive, operands)) is not None:
             node = shorter.node
             if len(node.outputs) > 1 or not node.inputs:

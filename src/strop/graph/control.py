@@ -84,6 +84,13 @@ class While(Primitive):
         return one_by_one(self, batched, inputs)
 
 
+def with_bodies(primitive: Cond | While, change: Callable[[Graph], Graph]) -> Primitive:
+    """The same branch or loop, with a pass applied to the graphs inside it."""
+    if isinstance(primitive, Cond):
+        return Cond(change(primitive.then), change(primitive.otherwise))
+    return While(change(primitive.body), primitive.carried)
+
+
 def cond(flag: Value, then: Callable[[], Sequence[Value]], otherwise: Callable[[], Sequence[Value]]) -> Values:
     """`then()` if the one element of `flag` is true, else `otherwise()`. Both may use values from outside."""
     if flag.known is not None:

@@ -41,7 +41,7 @@ def taps(position: Value, kernel: Kernel) -> list[Tap]:
 def weighted_cells(image: Value, axes: Sequence[Sequence[Tap]]) -> Iterator[Value]:
     """For each choice of one tap on every axis, those cells times their weights. Cells outside the image are zero.
 
-    The image is [batch, *space, channels], taps broadcast to [batch, *points], and results are [batch, *points, channels].
+    The image is [batch, *space, channels], taps broadcast to [batch, *points], and results add channels to that.
     """
     batch, *space, channels = image.shape
     table = image.reshape(batch, math.prod(space), channels)

@@ -31,7 +31,8 @@ def read_model(path: Path) -> ModelProto:
 
 
 def _names(model: ModelProto) -> Iterator[object]:
-    yield from (each.domain for holder in (model, *model.functions) for each in holder.opset_import)
+    yield from opsets_of(model)
+    yield from (domain for each in model.functions for domain in opsets_of(each))
     yield from (name for each in model.functions for name in (*each.input, *each.output))
     for top in (model.graph, *(GraphProto(node=each.node) for each in model.functions)):
         for _, graph in all_graphs(top):

@@ -1,8 +1,9 @@
 """The table of operator rules. A rule's signature is its whole schema.
 
 Positional parameters are the node's inputs, and the annotation says what the rule gets: a `Value`, a `Setting`, a
-`Static`, a `TensorType`, a `TensorList` or `Anything`. Keyword-only parameters are its attributes, apart from `outputs`,
-which asks for the number of results that the node names. A node that does not fit is refused when the file is opened.
+`Static`, a `TensorType`, a `TensorList` or `Anything`. Keyword-only parameters are its attributes, apart from
+`outputs`, which asks for the number of results that the node names. A node that does not fit the signature is refused
+when the file is opened.
 """
 
 import inspect

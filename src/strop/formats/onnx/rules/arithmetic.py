@@ -151,7 +151,7 @@ def _converted(x: Value, dtype: DType, saturate: int) -> Value:
     if x.dtype.isbuiltin != 1 or dtype.isbuiltin != 1:  # NumPy has no direct casts among the narrow types
         x = x.astype(FLOAT32)
     if saturate and dtype.name.startswith("float8"):
-        top = float(ml_dtypes.finfo(dtype).max)
+        top = float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
         x = ops.clip(x, -top, top)
     return x.astype(dtype)
 

@@ -30,11 +30,14 @@ def linear_classifier(
     # Early converters wrote more coefficients than there are classes, and ONNX Runtime ignores the rest.
     weights = np.array(coefficients[: count * rows.shape[1]], FLOAT32).reshape(count, -1)
     scores = rows @ weights.T + np.array(intercepts or 0, FLOAT32)
-    if count == 1:  # the score of the second of two classes
-        scores = ops.concatenate([-scores, scores], 1)
+    both = ops.concatenate([-scores, scores], 1) if count == 1 else scores  # one score is that of the second class
     labels = np.array(classlabels_strings, OBJECT) if classlabels_strings else np.array(classlabels_ints, INT64)
-    chosen = ops.take(ops.constant(labels), ops.argmax(scores))
-    return chosen, {"NONE": scores, "LOGISTIC": ops.sigmoid(scores), "SOFTMAX": ops.softmax(scores)}[post_transform]
+    chosen = ops.take(ops.constant(labels), ops.argmax(both))
+    if post_transform == "LOGISTIC":
+        return chosen, ops.sigmoid(both)
+    if count == 1:
+        return chosen, ops.concatenate([1 - scores, scores], 1)
+    return chosen, ops.softmax(scores) if post_transform == "SOFTMAX" else scores
 
 
 @onnx_rule("Normalizer", domain=ML)

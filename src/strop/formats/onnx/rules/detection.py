@@ -73,7 +73,7 @@ def deformable_conv(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Value:
-    """Each group of offsets is sampled as an image of its own. What the taps saw then goes through a 1x1 convolution."""
+    """Each group of offsets is sampled as an image of its own. A 1x1 convolution then weighs what the taps saw."""
     window = window_over(x, weights.shape[2:], strides, dilations, pads, "NOTSET")
     (batch, channels, *space), rank, count = x.shape, x.ndim - 2, math.prod(window.size)
     points = window.slide(channels_last(x).shape, 1)[1:-1]

@@ -198,8 +198,9 @@ def average_pool(
 ) -> Value:
     window = window_over(x, kernel_shape, strides, dilations, pads, auto_pad)
     overhang, cells = _overhang(x, window, ceil_mode), channels_last(x)
-    if count_include_pad and not any(overhang):
-        return channels_first(ops.sum_pool(cells, window) / math.prod(window.size))
+    # ONNX's own test of dilated windows counts the overhang as padding. PyTorch, which has no dilation here, does not.
+    if count_include_pad and (not any(overhang) or max(window.dilations) > 1):
+        return channels_first(ops.sum_pool(cells, _extended(window, overhang)) / math.prod(window.size))
     if count_include_pad:  # the padding counts, but the overhang does not
         cells = ops.pad(cells, [(0, 0), *window.padding, (0, 0)])
         window = ops.sliding_window(window.size, window.strides, window.dilations)
