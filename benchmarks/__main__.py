@@ -7,10 +7,10 @@ from dataclasses import asdict
 
 from benchmarks import infer, machine, report, train
 from benchmarks.files import ensure_exported
-from benchmarks.jobs import Side
 from benchmarks.processes import WorkerError
 from benchmarks.results import Result
-from benchmarks.workloads import SUITES, WORKLOADS, Workload
+from benchmarks.samples import CORPUS, SAMPLES, Sample
+from benchmarks.workloads import WORKLOADS, Workload
 
 
 def positive(text: str) -> int:
@@ -20,12 +20,12 @@ def positive(text: str) -> int:
 
 
 def parse_arguments() -> argparse.Namespace:
-    names = [*SUITES, *(workload.name for workload in WORKLOADS)]
+    names = list(dict.fromkeys([*(sample.suite for sample in SAMPLES), *(sample.name for sample in SAMPLES)]))
     optional = ["strop", "strop-float32", "openvino"]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
     add("task", nargs="?", choices=["train", "infer", "export"], help="`export` only writes the model files")
-    add("--only", nargs="+", choices=names, default=SUITES, metavar="NAME", help="workloads or suites: %(choices)s")
+    add("--only", nargs="+", choices=names, default=names, metavar="NAME", help="suites or models: %(choices)s")
     add("--skip", nargs="+", choices=optional, default=[], metavar="SIDE", help="leave out: %(choices)s")
     add("--compile", action="store_true", help="also train with torch.compile, which needs a C++ compiler")
     add("--threads", type=positive, default=2, help="threads for each side (default: %(default)s)")
@@ -35,20 +35,18 @@ def parse_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def run(task: str, workload: Workload, options: argparse.Namespace) -> Result:
-    def chosen(*sides: Side) -> list[Side]:
-        return [side for side in sides if side.name not in options.skip]
-
-    print(f"{task} {workload.name}", file=sys.stderr)
-    result = Result(workload.name, workload.suite, batch=(options.batch or workload.batch) if task == "train" else 1)
+def run(job: Workload | Sample, options: argparse.Namespace) -> Result:
+    print(f"{job.suite}: {job.name}", file=sys.stderr)
+    result = Result(job.name, job.suite, job.batch)
     try:
-        if task == "train":
-            sides = chosen(*train.SIDES) + ([train.COMPILED_PYTORCH] if options.compile else [])
-            result.sides = train.measure(workload, sides, result.batch, options.threads, options.rounds)
+        if isinstance(job, Workload):
+            sides = [side for side in train.SIDES if side.name not in options.skip]
+            sides += [train.COMPILED_PYTORCH] if options.compile else []
+            result.batch = options.batch or job.batch
+            result.sides = train.measure(job, sides, result.batch, options.threads, options.rounds)
         else:
-            model = workload.path(".onnx")
-            sides = chosen(*infer.SIDES[model.suffix])
-            result.sides = infer.measure(model, infer.first_sample(workload), sides, options.threads, options.rounds)
+            result.tolerance = job.tolerance
+            result.sides = infer.measure(job, options.skip, options.threads, options.rounds)
     except WorkerError as error:
         result.crash = str(error)
     report.add_ratios(result)
@@ -75,13 +73,17 @@ def print_markdown(results: dict[str, list[Result]], threads: int) -> None:
 def main() -> int:
     options = parse_arguments()
     workloads = [workload for workload in WORKLOADS if {workload.name, workload.suite} & set(options.only)]
-    ensure_exported(workloads)
+    samples = [sample for sample in SAMPLES if {sample.name, sample.suite} & set(options.only)]
+    if not CORPUS.is_dir():
+        print(f"leaving out the sample files: {CORPUS} is missing", file=sys.stderr)
+        samples = [sample for sample in samples if sample.workload]
+    ensure_exported({sample.workload: None for sample in samples if sample.workload})
     if options.task == "export":
         print(*(workload.path(".onnx") for workload in workloads), sep="\n")
         return 0
 
-    tasks = [options.task] if options.task else ["train", "infer"]
-    results = {task: [run(task, workload, options) for workload in workloads] for task in tasks}
+    jobs = {"train": workloads, "infer": samples}
+    results = {task: [run(job, options) for job in own] for task, own in jobs.items() if options.task in (task, None)}
     (print_json if options.json else print_markdown)(results, options.threads)
 
     failures = [

@@ -22,15 +22,17 @@ def export(workload: Workload) -> None:
     with warnings.catch_warnings():
         # The tracing exporter is deprecated, but it made most of the files that are on devices.
         warnings.simplefilter("ignore")
-        torch.onnx.export(
-            model,
-            (torch.from_numpy(x[:1]),),
-            workload.path(".onnx"),
-            input_names=["x"],
-            output_names=["logits"],
-            opset_version=OPSET,
-            dynamo=False,
-        )
+        for suffix, free in ((".onnx", None), (".free.onnx", {"x": {0: "batch"}, "logits": {0: "batch"}})):
+            torch.onnx.export(
+                model,
+                (torch.from_numpy(x[:1]),),
+                workload.path(suffix),
+                input_names=["x"],
+                output_names=["logits"],
+                dynamic_axes=free,
+                opset_version=OPSET,
+                dynamo=False,
+            )
     require_same_parameters(workload, model)
     torch.save(model, workload.path(".pt"))
     np.savez(workload.path(".npz"), x=x, y=y)

@@ -1,44 +1,52 @@
-"""Inference on one sample beside other runtimes, each at its best thread count."""
+"""Inference beside other runtimes, each at its best thread count."""
 
-from collections.abc import Sequence
+import sys
+from collections.abc import Collection, Sequence
 from contextlib import ExitStack
-from pathlib import Path
+from dataclasses import replace
 from tempfile import TemporaryDirectory
 
 import numpy as np
 
 from benchmarks.jobs import STROP_SIDES, Inference, Side
-from benchmarks.processes import launch, median_milliseconds
+from benchmarks.processes import WorkerError, launch, median_milliseconds
 from benchmarks.results import Figures
-from benchmarks.workloads import Workload
+from benchmarks.samples import Sample
 
-# The sides for each kind of model file. The first is the reference. Another format needs a row and its peer's runner.
-SIDES = {".onnx": (Side("onnxruntime", "onnxruntime"), Side("openvino", "openvino"), *STROP_SIDES)}
+ONNX_RUNTIME, OPENVINO = Side("onnxruntime", "onnxruntime"), Side("openvino", "openvino")
+# For each kind of file: the side whose outputs count as right, and the format's own runtime.
+JUDGES = {".onnx": ONNX_RUNTIME, ".tflite": Side("reference", "litert", {"reference": True})}
+OWN_RUNTIMES = {".onnx": ONNX_RUNTIME, ".tflite": Side("litert", "litert")}
 
 Outputs = np.ndarray | Sequence[np.ndarray]
 
 
-def first_sample(workload: Workload) -> tuple[np.ndarray, ...]:
-    with np.load(workload.path(".npz")) as data:
-        return (data["x"][:1],)
-
-
-def measure(
-    model: Path, inputs: tuple[np.ndarray, ...], sides: Sequence[Side], threads: int, rounds: int
-) -> dict[str, Figures]:
+def measure(sample: Sample, skipped: Collection[str], threads: int, rounds: int) -> dict[str, Figures]:
     """Each side's time at the better of one thread and `threads`, and its worse error of the two."""
-    entries = [(side, count) for side in sides for count in sorted({1, threads})]
+    sides = [OWN_RUNTIMES[sample.model.suffix], OPENVINO, *STROP_SIDES]
+    if sample.options:  # ONNX Runtime has no such setting, and keeps its own.
+        sides[1:] = [replace(side, options=sample.options) for side in sides[1:3]]
+    job = Inference(sample.model, sample.inputs(), 1)
     with TemporaryDirectory() as cache, ExitStack() as stack:
-        processes = [stack.enter_context(launch(side, Inference(model, inputs, n), cache)) for side, n in entries]
-        errors = [output_error(process.first_result, processes[0].first_result) for process in processes]
-        times = median_milliseconds(processes, rounds)
+        with launch(JUDGES[sample.model.suffix], job, cache) as judge:
+            expected = judge.first_result
+        entries = {}
+        for side in (side for side in sides if side.name not in skipped):
+            try:
+                for count in sorted({1, threads}):
+                    entries[side.name, count] = stack.enter_context(launch(side, replace(job, threads=count), cache))
+            except WorkerError:
+                if side.runner != "openvino":
+                    raise
+                print(f"OpenVINO cannot run {sample.name}", file=sys.stderr)
+        times = dict(zip(entries, median_milliseconds(list(entries.values()), rounds), strict=True))
 
     figures = {}
-    for side in sides:
-        own = [index for index, (entrant, _) in enumerate(entries) if entrant == side]
+    for name in dict.fromkeys(name for name, _ in entries):
+        own = [entry for entry in entries if entry[0] == name]
         best = min(own, key=times.__getitem__)
-        error = float(np.max([errors[index] for index in own]))
-        figures[side.name] = {"error": error, "milliseconds": times[best], "threads": entries[best][1]}
+        error = float(np.max([output_error(entries[entry].first_result, expected) for entry in own]))
+        figures[name] = {"error": error, "milliseconds": times[best], "threads": best[1]}
     return figures
 
 
@@ -48,7 +56,7 @@ def output_error(actual: Outputs, expected: Outputs) -> float:
     if [array.shape for array in actual] != [array.shape for array in expected]:
         return np.inf
     errors = [
-        np.linalg.norm(got.astype(np.float64) - wanted) / np.linalg.norm(wanted)
+        np.linalg.norm(got.astype(np.float64) - wanted) / (np.linalg.norm(wanted) or 1)
         for got, wanted in zip(actual, expected, strict=True)
     ]
     return float(np.max(errors))

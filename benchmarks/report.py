@@ -3,12 +3,8 @@
 import statistics
 from collections.abc import Iterator, Sequence
 
-import numpy as np
+from benchmarks.results import OURS, Result
 
-from benchmarks.jobs import STROP_SIDES
-from benchmarks.results import TOLERANCE, Result
-
-OURS = [side.name for side in STROP_SIDES]
 RATIOS = {
     "speedup": "speed-up",
     "memory_share": "share",
@@ -16,7 +12,7 @@ RATIOS = {
 }
 UNITS = RATIOS | {
     "milliseconds": "ms",
-    "threads": "threads",
+    "error": "error",
     "peak_megabytes": "MB",
     "cold_peak_megabytes": "cold MB",
     "startup_seconds": "s",
@@ -24,11 +20,11 @@ UNITS = RATIOS | {
 }
 TABLES = {
     "train": {
-        "time of one Adam step": ["milliseconds", "speedup"],
+        "time of one Adam step": ["milliseconds", "speedup", "error"],
         "peak memory of the process": ["peak_megabytes", "cold_peak_megabytes", "memory_share", "cold_memory_share"],
         "from load to the end of the first step": ["startup_seconds", "cold_startup_seconds"],
     },
-    "infer": {"time for one sample": ["milliseconds", "speedup", "threads"]},
+    "infer": {"time of one call": ["milliseconds", "speedup", "error"]},
 }
 TITLES = {"train": "Training", "infer": "Inference"}
 
@@ -72,14 +68,12 @@ def markdown(task: str, results: Sequence[Result]) -> Iterator[str]:
         for caption, keys in TABLES[task].items():
             yield f"## {TITLES[task]}, {suite} models: {caption}"
             yield table(members, keys)
-    errors = [figures["error"] for result in results for figures in result.sides.values()]
-    if errors:
-        yield f"{TITLES[task]}: the worst relative error is {np.max(errors):.1e} (limit {TOLERANCE:.0e})."
 
 
 def table(results: Sequence[Result], keys: Sequence[str]) -> str:
-    measured = next((result.sides for result in results if result.sides), {})
+    measured = {side: figures for result in results for side, figures in result.sides.items()}
     columns = [(side, key) for key in keys for side, figures in measured.items() if key in figures]
+    columns = [(side, key) for side, key in columns if key != "error" or side in OURS]
 
     def cells(sides: dict[str, dict[str, float]]) -> list[str]:
         return [number(sides[side][key]) if key in sides.get(side, {}) else "" for side, key in columns]
@@ -98,4 +92,4 @@ def table(results: Sequence[Result], keys: Sequence[str]) -> str:
 
 def number(value: float) -> str:
     """Three significant digits, without an exponent for large values."""
-    return f"{value:.0f}" if isinstance(value, int) or value >= 99.95 else f"{value:#.3g}"
+    return f"{value:.0f}" if isinstance(value, int) or value >= 99.95 else f"{value:#.3g}" if value else "0"

@@ -22,7 +22,7 @@ class Workload:
     vocabulary: int | None = None
 
     def path(self, suffix: str) -> Path:
-        """One of its files: `.onnx` (batch fixed at 1), `.npz` (a batch `x`, `y`) or `.pt` (the PyTorch module)."""
+        """One of its files: `.onnx` (batch fixed at 1), `.free.onnx` (any batch), `.npz` (`x`, `y`), `.pt` (module)."""
         return FOLDER / f"{self.name}{suffix}"
 
 
@@ -42,4 +42,3 @@ WORKLOADS = (
     Workload("gru", "breadth", (75, 13), batch=19, classes=11, sgd_rate=1e-2),
     Workload("vit", "breadth", (3, 56, 56), batch=9, classes=43, sgd_rate=1e-3),
 )
-SUITES = tuple(dict.fromkeys(workload.suite for workload in WORKLOADS))

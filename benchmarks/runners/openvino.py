@@ -16,11 +16,15 @@ sys.modules["openvino_telemetry"] = None
 import openvino  # noqa: E402
 
 
-def predictor(job: Inference) -> Callable[[], tuple[np.ndarray, ...]]:
+def predictor(job: Inference, precision: str = "float32") -> Callable[[], tuple[np.ndarray, ...]]:
     settings = {
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_NUM_THREADS": job.threads,
-        "INFERENCE_PRECISION_HINT": "f32",  # Left alone, it picks bfloat16 where the CPU has it.
+        # Left alone, it picks bfloat16 where the CPU has it.
+        "INFERENCE_PRECISION_HINT": {"float32": "f32", "bfloat16": "bf16"}[precision],
     }
-    request = openvino.Core().compile_model(job.model, "CPU", settings).create_infer_request()
+    core = openvino.Core()
+    model = core.read_model(job.model)
+    model.reshape({at: x.shape for at, x in enumerate(job.inputs)})  # Static shapes are its fast path.
+    request = core.compile_model(model, "CPU", settings).create_infer_request()
     return lambda: request.infer(job.inputs, share_inputs=True).to_tuple()
