@@ -158,7 +158,7 @@ def test_a_cut_clip_is_refused_and_silence_is_finite():
     ("model", "file", "kind", "setting", "label", "least"),
     [
         ("mlperf_kws_float", "yes.wav", "sound", "mlperf_kws", 9, 0.9985),
-        ("mlperf_kws_float", "no.wav", "sound", "mlperf_kws", 3, 0.5),
+        ("mlperf_kws_float", "silence.wav", "sound", "mlperf_kws", 10, 0.9),
         ("mlperf_vww_float", "grace_hopper.jpg", "image", "0..1", 1, 0.8),
         ("mnist_lstm_float", "digit_7.png", "image", "0..1", 7, 0.9),
         ("mobilenet_v1_025_uint8", "burger.jpg", "image", None, 934, 128),
