@@ -6,15 +6,26 @@ from strop.errors import StropError, UnsupportedError
 from strop.formats.base import ModelFile
 
 
-def open_file(path: str | Path) -> ModelFile:
-    """Open a model in the format that its suffix names."""
+def open_file(path: str | Path, signature: str | None = None) -> ModelFile:
+    """Open a model in the format that its suffix names. A format's libraries are slow to import, so each waits."""
     path = Path(path)
-    if path.is_dir():
-        raise StropError(f"{path} is a folder, not a model file.", remedy="Name the .onnx file inside it.")
+    suffix = path.suffix.lower()
     if not path.exists():
         raise StropError(f"There is no file {path}.")
-    if path.suffix.lower() == ".onnx":
-        from strop.formats.onnx import OnnxFile  # a format's libraries are slow to import
+    if path.is_dir() or suffix in (".zip", ".nnpkg", ".nnpackage"):
+        from strop.formats.nnpackage import Package
+
+        return Package(path, signature)
+    if suffix in (".tflite", ".lite", ".circle"):
+        from strop.formats.tflite import TfliteFile
+
+        return TfliteFile(path, signature)
+    if signature is not None:
+        raise StropError(f"{path} has no signature {signature!r}.", remedy="Only TFLite and circle files have any.")
+    if suffix == ".onnx":
+        from strop.formats.onnx import OnnxFile
 
         return OnnxFile(path)
-    raise UnsupportedError(f"{path} is not in a format that Strop reads.", remedy="Use an ONNX file, named *.onnx.")
+    raise UnsupportedError(
+        f"{path} is not in a format that Strop reads.", remedy="Use a .onnx, .tflite or .circle file, or an nnpackage."
+    )

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
-from typing import NamedTuple
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 from strop.errors import UnsupportedError
 from strop.formats.quantized import Quantization
@@ -23,6 +24,24 @@ class TensorInfo(NamedTuple):
     shape: tuple[int | None, ...]
 
 
+class Normalization(NamedTuple):
+    """The model expects (raw - mean) / deviation, with one number in all or one for each channel."""
+
+    mean: Array
+    deviation: Array
+
+
+class TrainingDefaults(NamedTuple):
+    """What a trainer uses for each setting that its user leaves out. None leaves the choice to Strop."""
+
+    optimizer: tuple[str, Mapping[str, Any]] | None = None  # the class's name, and its keywords
+    loss: str | None = None
+    sums_losses: bool = False  # whether the loss is summed over a batch of `batch_size`, not averaged
+    epochs: int = 5
+    batch_size: int = 32
+    train: str | Sequence[str] = "all"
+
+
 class ModelFile(ABC):
     """An opened file. It owns the weights; graphs read them and trainers update them in place."""
 
@@ -32,6 +51,10 @@ class ModelFile(ABC):
     weights: dict[str, Variable]  # every stored parameter, in the file's names and layouts
     labels: list[str] | None  # the classes' names, if the file has them
     quantization: Quantization | None = None
+    normalization: Mapping[int, Normalization] = MappingProxyType({})  # by the input's position
+    training = TrainingDefaults()
+    signatures: Sequence[str] = ()  # the entry points that the file offers
+    aliases: Mapping[str, str] = MappingProxyType({})  # other names under which inputs may be given
 
     @abstractmethod
     def graph(self, types: Sequence[TensorType]) -> Graph:
@@ -48,6 +71,14 @@ class ModelFile(ABC):
     def host_calls(self) -> list[str]:
         """The nodes that run in Python instead of on a backend. They have no gradient."""
         return []
+
+    def first_state(self, everything: bool) -> dict[str, Array]:
+        """What the model remembers before its first call: `everything`, or only what a streaming model must keep."""
+        return {}
+
+    def step(self, inputs: Sequence[Value], state: Mapping[str, Value]) -> tuple[Sequence[Value], Mapping[str, Value]]:
+        """The outputs and the new state, from some or all of the old. `graph` always starts from the first state."""
+        return self.graph([x.type for x in inputs])(*inputs), state
 
     @abstractmethod
     def replace_head(self, classes: int, labels: list[str] | None, types: Sequence[TensorType]) -> None:

@@ -215,6 +215,16 @@ class Quantization:
     _input_scales: dict[QuantizedWeight, Array] = field(default_factory=dict)
     _widened: bool = False
 
+    @staticmethod
+    def joined(parts: Sequence[Quantization]) -> Quantization:
+        """The tensors of several files as one model's. Settle only the whole from then on."""
+        whole = Quantization()
+        for part in parts:
+            whole.weights |= part.weights
+            whole.activations += part.activations
+            whole._input_scales |= part._input_scales
+        return whole
+
     def tie_bias(self, bias: QuantizedWeight, source: Grid, weight: QuantizedWeight) -> None:
         """Kernels add a bias straight to the sum of products, so its scale has to stay the product of theirs."""
         if bias.layer is None and weight.grid.scale.size in (1, bias.grid.scale.size):
@@ -240,7 +250,9 @@ class Quantization:
             grid = old.moved(np.resize(old.scale, shape), np.resize(old.zero, shape))
             if weight.layer:
                 source, layer = weight.layer
-                grid = grid.moved(source.scale * grids.get(layer, layer.grid).scale.squeeze() * np.ones(shape), grid.zero)
+                grid = grid.moved(
+                    source.scale * grids.get(layer, layer.grid).scale.squeeze() * np.ones(shape), grid.zero
+                )
             elif weight.stored_grid.movable:
                 grid = grid.fitted(real)
             grids[weight] = grid

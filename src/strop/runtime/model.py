@@ -14,12 +14,13 @@ from strop.backends import create_backend
 from strop.compiler.backend import Backend, Precision
 from strop.errors import StropError
 from strop.formats import open_file
-from strop.formats.base import ModelFile
+from strop.formats.base import ModelFile, Normalization
 from strop.graph.types import Array
 from strop.runtime import convert
 from strop.runtime.cache import building
 from strop.runtime.network import Network
 from strop.runtime.settings import require_count
+from strop.runtime.state import Streams
 from strop.runtime.tensors import TensorsInfo, in_order
 from strop.runtime.weights import Weights
 from strop.system.cpus import usable_cpus
@@ -33,28 +34,40 @@ def load(
     threads: int | None = None,
     precision: Precision = "auto",
     backends: Sequence[str] = ("cpu",),
+    stateful: bool | None = None,
+    signature: str | None = None,
 ) -> Model:
     """Open a model file. Nothing is compiled until the model is first called or trained.
 
     `threads` defaults to the CPUs that this process may use. `backends` is in order of preference.
+    `stateful` says whether state lasts from call to call; by default only a streaming model's does. `signature`
+    chooses one of a TFLite file's entry points.
     """
     if precision not in PRECISIONS:
         raise StropError(f"There is no precision called {precision!r}.", remedy=f"Choose one of {list(PRECISIONS)}.")
+    if stateful not in (None, True, False):
+        raise StropError(f"`stateful` must be True, False or None, not {stateful!r}.")
     threads = usable_cpus() if threads is None else require_count("threads", threads)
     names = [backends] if isinstance(backends, str) else backends
     if not names:
         raise StropError("`backends` is empty.", remedy="Leave it out to use 'cpu'.")
     # Every backend runs every graph, so the first takes it all. The others are made only to check their names.
     backend, *_ = (create_backend(name, threads, precision) for name in names)
-    return Model(open_file(Path(path)), backend)
+    return Model(open_file(Path(path), signature), backend, stateful)
 
 
 class Model:
     """A loaded model file. It may be called from many threads, and after `fork`."""
 
-    def __init__(self, file: ModelFile, backend: Backend) -> None:
-        self.network = Network(file, backend)
+    def __init__(self, file: ModelFile, backend: Backend, stateful: bool | None = None) -> None:
+        self._stateful = stateful
+        self._adopt(Network(file, backend))
         self.weights = Weights(file)
+
+    def _adopt(self, network: Network) -> None:
+        first = network.file.first_state(bool(self._stateful)) if self._stateful in (None, True) else {}
+        self.network = network
+        self._runner = Streams(network, first) if first else network
 
     @property
     def inputs(self) -> TensorsInfo:
@@ -70,16 +83,32 @@ class Model:
         labels = self.network.file.labels
         return None if labels is None else list(labels)
 
+    @property
+    def signatures(self) -> list[str]:
+        """The entry points that `load(signature=...)` can choose from."""
+        return list(self.network.file.signatures)
+
+    @property
+    def normalization(self) -> dict[str, Normalization]:
+        """The mean and deviation that the file says an input is normalised with, by its name. Calls do not apply it."""
+        return {self.inputs[at].name: each for at, each in self.network.file.normalization.items()}
+
+    def reset_state(self) -> None:
+        """Forget all earlier calls."""
+        if isinstance(self._runner, Streams):
+            self._runner.reset()
+
     def __call__(self, *inputs: ArrayLike) -> Any:
         """Run on inputs in file order. Returns an array, or a tuple of them if the model has several outputs."""
-        network = self.network
-        outputs = network.run(network.inputs.conform(inputs))
+        outputs = self._runner.run(self.network.inputs.conform(inputs))
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def run(self, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
         """Run on inputs by name. Returns the outputs by name, in file order."""
         network = self.network
-        outputs = network.run(network.inputs.conform(in_order(inputs, network.inputs.names, "inputs")))
+        if (aliases := network.file.aliases) and isinstance(inputs, Mapping) and inputs.keys() == aliases.keys():
+            inputs = inputs if inputs.keys() == set(network.inputs.names) else {aliases[n]: inputs[n] for n in inputs}
+        outputs = self._runner.run(network.inputs.conform(in_order(inputs, network.inputs.names, "inputs")))
         return dict(zip(network.outputs.names, outputs, strict=True))
 
     def replace_head(self, classes: int | Iterable[str]) -> None:
@@ -89,7 +118,7 @@ class Model:
         with building:
             old = self.network
             old.file.replace_head(count, labels, old.example_types)
-            self.network = Network(old.file, old.backend)
+            self._adopt(Network(old.file, old.backend))
 
     def save(self, path: str | os.PathLike[str], *, shapes: Mapping[str, Sequence[int]] | None = None) -> None:
         """Write the model, atomically. In its own format it differs from the original only where it was changed.

@@ -21,7 +21,7 @@ from strop.runtime.model import Model
 from strop.runtime.network import PROGRAMS_KEPT
 from strop.runtime.settings import require_amount, require_count
 from strop.runtime.tensors import in_order
-from strop.training import recipe
+from strop.training import optimizers, recipe
 from strop.training.faults import require_finite_inputs
 from strop.training.intake import as_target, checked_examples
 from strop.training.objective import LossSetting, Objective
@@ -50,8 +50,9 @@ Listener: TypeAlias = Callable[[Progress], None]
 class Trainer:
     """Fine-tunes `model` in place. Use a trainer from one thread at a time.
 
-    With no `loss`, one is chosen from the model's last operation and the first targets. With no `optimizer`, it is
-    Adam with the additions in `recipe`. After `model.replace_head` the optimizer starts afresh.
+    What the file declares is the default for every setting. Failing that, all weights train, for 5 epochs in batches
+    of 32; the loss is chosen from the model's last operation and the first targets; and the optimizer is Adam with
+    the additions in `recipe`. After `model.replace_head` the optimizer starts afresh.
     """
 
     def __init__(
@@ -59,13 +60,19 @@ class Trainer:
         model: Model,
         loss: LossSetting = None,
         optimizer: Optimizer | None = None,
-        train: str | Sequence[str] = "all",
+        train: str | Sequence[str] | None = None,
     ) -> None:
         if not isinstance(model, Model):
             raise StropError(f"Cannot train {model!r}.", remedy="Pass what strop.load returns.")
         if not isinstance(optimizer, Optimizer | None):
             raise StropError(f"{optimizer!r} is not an optimizer.", remedy="Pass one such as strop.Adam(1e-3).")
         self.model = model
+        self.defaults = declared = model.network.file.training
+        if optimizer is None and declared.optimizer:
+            optimizer = getattr(optimizers, declared.optimizer[0])(**declared.optimizer[1])
+        if loss is None and declared.loss:
+            loss = {model.outputs[0].name: (declared.loss, declared.batch_size if declared.sums_losses else 1)}
+        train = declared.train if train is None else train
         self.optimizer = optimizer or Adam(recipe.RATE)
         self.learning_rate = self.optimizer.lr
         self._own_recipe = optimizer is None
@@ -101,15 +108,15 @@ class Trainer:
     def fit(
         self,
         data: Data,
-        epochs: int = 5,
-        batch_size: int = 32,
+        epochs: int | None = None,
+        batch_size: int | None = None,
         validation: Data | None = None,
         seed: int = 0,
         progress: Listener | None = None,
     ) -> list[Metrics]:
         """Train on `data`, shuffled anew for each epoch. Returns each epoch's metrics."""
-        require_count("epochs", epochs, least=0)
-        require_count("batch_size", batch_size)
+        epochs = require_count("epochs", self.defaults.epochs if epochs is None else epochs, least=0)
+        batch_size = require_count("batch_size", self.defaults.batch_size if batch_size is None else batch_size)
         shuffle = np.random.default_rng(require_count("seed", seed, least=0))
         examples = self._examples(data)
         held_back = None if validation is None else self._examples(validation)

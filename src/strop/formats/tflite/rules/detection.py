@@ -1,0 +1,107 @@
+"""From a detector's raw boxes to its answers. Suppression is a host call; all around it is graph."""
+
+from functools import partial
+
+import numpy as np
+
+from strop.errors import ShapeError
+from strop.formats.common.boxes import overlaps, suppress
+from strop.formats.limits import require_table_size
+from strop.formats.tflite.registry import Setting, Static, tflite_rule
+from strop.graph import ops
+from strop.graph.core import Value, Values
+from strop.graph.host import Host
+from strop.graph.types import FLOAT32, INT32, Array, TensorType
+
+_COUNT = TensorType(INT32, ())
+
+
+def _filled(array: Array, length: int) -> Array:
+    return np.pad(array, [(0, length - len(array)), *[(0, 0)] * (array.ndim - 1)])
+
+
+def _suppress_softly(corners: Array, scores: Array, most: int, overlap: float, floor: float, sigma: float) -> Array:
+    """Rows of (position, score). Each choice lowers the scores of the boxes that it overlaps."""
+    scores, chosen = scores.copy(), list[tuple[int, float]]()
+    while len(chosen) < most and scores.max(initial=floor) > floor:
+        best = int(scores.argmax())
+        chosen.append((best, scores[best]))
+        shares = np.nan_to_num(overlaps(corners, corners[best]))
+        scores = np.where(shares >= overlap, -np.inf, scores * np.exp(-0.5 / sigma * shares**2))
+        scores[best] = -np.inf
+    return np.reshape(chosen, (-1, 2))
+
+
+def _choose(most: int, corners: Array, scores: Array, *settings: Array) -> list[Array]:
+    overlap, floor, sigma = (each.item() for each in settings)
+    if sigma > 0:
+        chosen, kept = _suppress_softly(corners, scores, most, overlap, floor, sigma).T
+    else:  # here an overlap that equals the threshold suppresses too
+        chosen = suppress(corners, scores, most, np.nextafter(np.float32(overlap), np.float32(-1)).item(), floor)
+        kept = scores[chosen]
+    return [_filled(chosen, most), _filled(kept, most), np.array(len(chosen))]
+
+
+@tflite_rule("NON_MAX_SUPPRESSION_V5")
+def soft_suppression(
+    boxes: Value, scores: Value, most: Static, overlap: Setting, floor: Setting, sigma: Setting
+) -> Values:
+    if scores.ndim != 1 or boxes.shape != (scores.size, 4):
+        raise ShapeError(f"The boxes {boxes.type} do not fit the scores {scores.type}.")
+    require_table_size(most.item())
+    types = (TensorType(INT32, (most.item(),)), TensorType(FLOAT32, (most.item(),)), _COUNT)
+    settings = (each.reshape() for each in (overlap, floor, sigma))
+    return Host("suppression", partial(_choose, most.item()), types).apply(boxes, scores, *settings)
+
+
+@tflite_rule("NON_MAX_SUPPRESSION_V4")
+def suppression(boxes: Value, scores: Value, most: Static, overlap: Setting, floor: Setting) -> Values:
+    return soft_suppression(boxes, scores, most, overlap, floor, ops.constant(0.0))[::2]
+
+
+@tflite_rule("custom:TFLite_Detection_PostProcess")
+def detection_post_process(
+    encodings: Value,
+    scores: Value,
+    anchors: Setting,
+    *,
+    max_detections: int,
+    num_classes: int,
+    nms_score_threshold: float,
+    nms_iou_threshold: float,
+    y_scale: float,
+    x_scale: float,
+    h_scale: float,
+    w_scale: float,
+    max_classes_per_detection: int = 1,
+    detections_per_class: int = 100,
+    use_regular_nms: bool = False,
+) -> Values:
+    """Boxes, classes, scores and their count. Unused rows are zero."""
+    counts = (max_detections, num_classes, max_classes_per_detection, detections_per_class)
+    most, classes, per_box, per_class = map(int, counts)
+    if scores.shape[:-1] != (1, anchors.shape[0]) or min(counts) < 1 or classes > scores.shape[-1]:
+        raise ShapeError(f"The scores {scores.type} do not fit the anchors {anchors.type} and the options.")
+    rows = most * per_box
+    require_table_size(rows, 4)
+    steps = encodings.reshape(anchors.shape[0], -1)[:, :4] / np.array([y_scale, x_scale, h_scale, w_scale])
+    centres, halves = steps[:, :2] * anchors[:, 2:] + anchors[:, :2], 0.5 * ops.exp(steps[:, 2:]) * anchors[:, 2:]
+    # A score that equals the threshold passes.
+    floor = np.nextafter(np.float32(nms_score_threshold), np.float32(-np.inf)).item()
+    keep = partial(suppress, overlap=nms_iou_threshold, floor=floor)
+
+    def detect(corners: Array, table: Array) -> list[Array]:
+        if use_regular_nms:
+            kept = [keep(corners, column, per_class) for column in table.T]
+            boxes, labels = np.concatenate(kept), np.repeat(np.arange(classes), [len(each) for each in kept])
+            best = np.argsort(-table[boxes, labels], kind="stable")[:most]
+            boxes, labels, count = boxes[best], labels[best], len(best)
+        else:
+            chosen = keep(corners, table.max(1), most)
+            ranked = np.argsort(-table[chosen], 1, kind="stable")[:, :per_box]
+            boxes, labels, count = chosen.repeat(ranked.shape[1]), ranked.ravel(), len(chosen)
+        return [*(_filled(x, rows)[None] for x in (corners[boxes], labels, table[boxes, labels])), np.array([count])]
+
+    types = tuple(TensorType(FLOAT32, shape) for shape in [(1, rows, 4), (1, rows), (1, rows), (1,)])
+    corners = ops.concatenate([centres - halves, centres + halves], 1)
+    return Host("detection", detect, types).apply(corners, scores[0, :, -classes:])
