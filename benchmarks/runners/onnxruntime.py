@@ -15,6 +15,7 @@ import onnxruntime
 def predictor(job: Inference) -> Callable[[], list[np.ndarray]]:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = job.threads
+    options.log_severity_level = 3  # Errors only.
     session = onnxruntime.InferenceSession(job.model, options, providers=["CPUExecutionProvider"])
     feed = {tensor.name: array for tensor, array in zip(session.get_inputs(), job.inputs, strict=True)}
     names = [tensor.name for tensor in session.get_outputs()]
