@@ -75,6 +75,12 @@ def test_exif_rotation(kind, orientation, turns):
     assert np.abs(found[..., 0] - upright.reshape(8, 8, 16, 8).mean((1, 3))).max() < 5
 
 
+def test_a_description_for_bytes_does_not_settle_a_float_model():
+    stored = ImagePreprocessing(8, 8, dtype="uint8").to_json()
+    with pytest.raises(StropError, match="range of its pixels"):
+        preprocessing_for(inputs(8, 8, 3), "image", None, stored)
+
+
 def test_crop_takes_the_middle():
     stripes = Image.fromarray(np.array([[0, 0, 9, 9, 0, 0]] * 2, np.uint8))
     assert ImagePreprocessing(2, 2, channels="grey", resize="crop").load(saved(stripes)).ravel().tolist() == [9] * 4
@@ -91,6 +97,7 @@ def test_crop_takes_the_middle():
         (inputs(2, 2, 3, dtype=np.uint8), None, {"mean": 127.5, "std": 127.5}, [255, 51, 0]),
         (inputs(2, 2, 3, dtype=np.int8), None, None, [127, -77, -128]),
         (inputs(2, 2, 3, dtype=np.int8), "0..1", None, [1, 0.2, 0]),
+        (inputs(2, 2, 3, dtype=np.int8), None, {"dtype": "uint8"}, [127, -77, -128]),
         (inputs(2, 2), "0..255", None, [106]),
         (inputs(3, None, None), {"preset": "0..1", "height": 2, "width": 2}, None, [1, 0.2, 0]),
     ],
@@ -113,7 +120,7 @@ def test_scaling(model, setting, declared, expected):
         (inputs(8, 8, 3), "image", {"std": "x"}, "not valid"),
         (inputs(8, 8, 3), "image", {"std": 1, "colour": 1}, "not 'colour'"),
         (inputs(8, 8, 3), "image", '{"version": 2}', "Update Strop"),
-        (inputs(8, 8, 3), "image", '{"std": ', "Cannot read the preprocessing"),
+        (inputs(8, 8, 3), "image", '{"std": ', "not valid JSON"),
         (inputs(None, None, 3), "image", "0..1", "any size"),
         (inputs(49, 10, 1), "sound", None, "mlperf_kws"),
         (inputs(10, 49), "sound", "mlperf_kws", "takes samples of shape"),

@@ -66,6 +66,7 @@ def test_one_table_saved_in_many_ways(write, content):
         ("x,label\n1,0\n1,1\n1,l\n", "Line 4, column 'label': 'l' is not like the other labels"),
         ("x,label\n1,a\n1,#N/A\n", "Line 3.*not like the other labels"),
         ("x,label\n1,walk\n1,Walk\n", "Line 3.*'Walk' may or may not be 'walk'"),
+        ("NaN,a\n1,a\n2,b\n", "Line 1, column '1': 'NaN'"),
         ("x;label\n1,234;a\n5;b\n", "'1,234' on line 2 could have a decimal mark"),
         ("x;label\n1,5;a\n2.5;b\n", "Line 3.*decimal mark"),
         ('x,label\n1,a\n2,"b\n3,a\n', "Line 3.*quote"),

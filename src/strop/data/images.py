@@ -52,7 +52,7 @@ class ImagePreprocessing(Preprocessing):
         for name in ("mean", "std"):
             values = tuple(np.asarray(getattr(self, name), float).ravel().tolist())
             if len(values) not in (1, self.depth) or not all(map(math.isfinite, values)):
-                raise StropError(f"{name} must be one number, or one for each channel ({self.channels}), not {values}.")
+                raise StropError(f"{name} must be one finite number, or one for each channel, not {values}.")
             object.__setattr__(self, name, values)
         if 0 in self.std:
             raise StropError("std must not be 0.")

@@ -85,6 +85,8 @@ def preprocessing_for(
     if kind == "sound":
         return _for_sound(slot, known | given)
     dtype = inputs[0].dtype.name
+    if known.get("dtype", "float32") not in ("float32", dtype):  # stored for bytes, and converted since
+        known = {name: value for name, value in known.items() if name not in ("mean", "std", "dtype")}
     if dtype in ("uint8", "int8") and "dtype" not in known:
         # Quantising maps the model's whole range onto the bytes, so the pixels go in as they are.
         known = {name: value for name, value in known.items() if name not in ("mean", "std")} | {"dtype": dtype}
@@ -115,8 +117,10 @@ def settings_of(setting: Setting) -> dict[str, Any]:
 
 
 def _parsed(text: str | bytes) -> dict[str, Any]:
-    with reading("the preprocessing"):
+    try:
         settings = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise StropError(f"The preprocessing is not valid JSON: {error}.") from error
     if not isinstance(settings, dict):
         raise StropError("The preprocessing must be a JSON object.")
     if "model" not in settings and (version := settings.pop("version", VERSION)) != VERSION:

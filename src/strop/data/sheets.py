@@ -116,10 +116,10 @@ class Sheet:
         known = {*LABEL_NAMES, *TEXT_NAMES, *map(loosely, named)}
         if any(loosely(cell) in known and not again for cell, again in zip(cells, recurs, strict=True)):
             return True
-        if any(self.numeric):
-            return not any(is_number(cell) for cell, numeric in zip(cells, self.numeric, strict=True) if numeric)
         if any(recurs):
             return False
+        if any(self.numeric):
+            return not any(is_number(cell) for cell, numeric in zip(cells, self.numeric, strict=True) if numeric)
         raise StropError(
             f"Cannot tell whether {[cell[:40] for cell in cells[:8]]} is a header or a sample.",
             remedy="Call the columns 'text' and 'label' in the first row, or set header.",
