@@ -99,6 +99,23 @@ def test_an_absurd_size_is_refused_before_it_is_allocated(body, tmp_path):
         strop.load(written(body, tmp_path), backends=["reference"])(normal(1, 3))
 
 
+def test_a_shape_that_depends_on_noise_fits_that_noise(tmp_path):
+    body = (
+        "n = RandomNormalLike(x) up = Greater(n, small) at = NonZero(up) pairs = Transpose(at) y = GatherND(n, pairs)"
+    )
+    model = strop.load(written(body, tmp_path), backends=["reference"])
+    for _ in range(3):
+        assert (model(np.zeros((100, 3))) > 0).all()
+
+
+def test_weights_in_a_loop_that_data_ends_are_not_silently_frozen(tmp_path):
+    body = BODIES["while loop"].replace("g = Add(h, h)", "p = MatMul(h, w) g = Add(h, p)")
+    with pytest.raises(strop.StropError, match=r"y \(Loop\)"):
+        strop.Trainer(strop.load(written(body, tmp_path), backends=["reference"]), loss="mse").step(
+            normal(1, 3), normal(1, 3)
+        )
+
+
 def test_inspect_names_the_host_calls(tmp_path):
     result = CliRunner().invoke(main, ["inspect", str(written("u, at = Unique(x) y = Identity(u)", tmp_path))])
     assert "host calls, in Python, and have no gradient: u (Unique)." in result.output

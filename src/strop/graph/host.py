@@ -18,12 +18,14 @@ from strop.graph.types import Array, TensorType
 class Host(Primitive):
     """Call `function` on the operands' arrays. It gives a sequence of arrays of the stated types.
 
-    It must not change or keep its arguments, and equal arguments must give equal results. There is no gradient.
+    It must not change or keep its arguments. Equal arguments must give equal results unless it is `random`, and then it
+    runs whenever its operands are computed anew. There is no gradient.
     """
 
     name: str
     function: Callable[..., Sequence[Any]]
     types: tuple[TensorType, ...]
+    random: bool = False
     multiple = True
 
     @property

@@ -17,7 +17,9 @@ import numpy as np
 from strop.compiler.backend import Backend, Executable
 from strop.errors import ShapeError
 from strop.formats.base import ModelFile, answering
-from strop.graph.core import Graph, Input, Value, trace
+from strop.graph.core import Graph, Input, Node, Value, trace
+from strop.graph.elementwise import constant
+from strop.graph.host import Host
 from strop.graph.types import Array, TensorType
 from strop.runtime.axes import SampleAxes
 from strop.runtime.cache import building
@@ -114,6 +116,9 @@ class _Import:
                     if not node.primitive.name or node.primitive.name not in names:  # a loop's body takes it
                         return None
                     self._adopt(-1, node.outputs, names.index(node.primitive.name))
+            if noise := [node.outputs[0] for node in graph.nodes if _is_random(node)]:
+                self._draw(noise)
+                graph = Graph(self.keys, [x])
             depth = self.asked[x] = len(self.asked)
             # Views, and what depends only on weights, are cheaper to build again than to pass on.
             varying = graph.downstream(self.keys)
@@ -122,6 +127,14 @@ class _Import:
             if depth == len(self.answers):
                 self.answers.append(self._run(depth, [x])[0])
         return self.answers[self.asked[x]]
+
+    def _draw(self, noise: Sequence[Value]) -> None:
+        """Noise gets a segment of its own, which never runs twice in a call: an answer must fit what is passed on."""
+        nothing = constant(False)
+        depth = self.asked[nothing] = len(self.asked)
+        self._adopt(depth, noise)
+        if depth == len(self.answers):
+            self.answers.append(self._run(depth, [nothing], [self.keys[y] for y in noise])[0])
 
     def _run(
         self, depth: int, results: Sequence[Value], more: Sequence[_Key] = (), is_last: bool = False
@@ -141,6 +154,10 @@ class _Import:
         program = compile_imported(trace(Graph(inputs, outputs), [x.type for x in inputs]), self.owner.backend)
         segment = self.owner.segments[path] = _Segment(program, reads, passes_on, is_last)
         return segment.run(self.held)
+
+
+def _is_random(node: Node) -> bool:
+    return isinstance(node.primitive, Host) and node.primitive.random
 
 
 class SampleBySample(Executable):

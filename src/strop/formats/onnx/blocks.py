@@ -12,6 +12,9 @@ from strop.formats import limits
 from strop.formats.common.halves import widen
 from strop.formats.onnx.registry import Anything, Rule
 from strop.graph.core import Value, origin
+from strop.graph.elementwise import constant
+
+_ANCHOR = ""  # no tensor has this name
 
 
 @dataclass
@@ -59,7 +62,7 @@ class Step:
         with within(f"node {self.label}"), origin(self.label):
             try:
                 calls = {name: partial(block.call, build, values) for name, block in self._blocks_for(inputs).items()}
-                results = self.rule(inputs, self.attributes | calls, len(self.outputs))
+                results = self.rule(inputs, self.attributes | calls, len(self.outputs), values[_ANCHOR])
             except (ArithmeticError, LookupError, MemoryError, TypeError, ValueError) as error:
                 # Rules assume a valid node. Lists of the wrong length and the like end up here.
                 types = ", ".join(str(x.type) for x in inputs if isinstance(x, Value))
@@ -118,6 +121,8 @@ class Block:
         values = {name: outer[name] for name in self.captures}
         values.update((name, build.stored[self.scope + name]) for name in self.stored)
         values.update(zip(self.inputs, inputs, strict=True))
+        fresh = (x for x in inputs if isinstance(x, Value) and x.known is None and x.size and not x.dtype.hasobject)
+        values[_ANCHOR] = next(fresh, None) or outer.get(_ANCHOR) or constant(False)
         for step in self.steps:
             step.build(values, build)
         return values

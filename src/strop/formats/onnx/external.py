@@ -31,7 +31,7 @@ class ExternalData:
 
     def __init__(self, path: Path) -> None:
         self._path = path.absolute()
-        self._files_read: set[Path] = set()
+        self.files_read: set[Path] = set()
 
     def read(self, tensor: TensorProto, size: int) -> Array:
         """The tensor's `size` bytes."""
@@ -44,7 +44,7 @@ class ExternalData:
                 raise FileNotFoundError(errno.ENOENT, "there is no such file")
             if length != size or not 0 <= offset <= file.stat().st_size - size:
                 raise StropError(f"It needs {size} bytes, which {location!r} does not hold at offset {offset}.")
-            self._files_read.add(file)
+            self.files_read.add(file)
             return np.fromfile(file, np.uint8, size, offset=offset)
         except (OSError, RuntimeError, TypeError, ValueError) as error:
             raise StropError(
@@ -98,4 +98,4 @@ class ExternalData:
         locations = {_entries(tensor).get("location", "") for tensor in tensors}
         files = {path.with_name(name) for name in locations if pattern.fullmatch(name)}
         is_original = path.resolve() == self._path.resolve()
-        return {file for file in files if is_original or file.resolve() not in self._files_read}
+        return {file for file in files if is_original or file.resolve() not in self.files_read}

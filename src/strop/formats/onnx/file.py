@@ -17,6 +17,7 @@ from strop.formats.onnx.blocks import Block, Build
 from strop.formats.onnx.edges import Edge
 from strop.formats.onnx.external import ExternalData, is_external
 from strop.formats.onnx.importer import parse
+from strop.formats.onnx.normalization import read_normalization
 from strop.formats.onnx.protos import leave_training_mode, read_model, stored_tensors
 from strop.formats.onnx.quantized import QuantizedTensors, is_quantized
 from strop.formats.onnx.surgery import resize_head
@@ -48,7 +49,7 @@ class _Contents(NamedTuple):
         inputs = [Input(each, name)() for each, name in zip(types, self.main.inputs, strict=True)]
         values = self.main.build(Build(self.stored), {}, *map(Edge.enter, self.inputs, inputs))
         graph = Graph(inputs, [edge.leave(values[edge.info.name]) for edge in self.outputs])
-        return graph, {name: x for name, x in values.items() if isinstance(x, Value)}
+        return graph, {name: x for name, x in values.items() if name and isinstance(x, Value)}
 
     def read(self, name: str) -> Array:
         return Graph([], [self.stored[name]]).evaluate()[0]
@@ -97,6 +98,7 @@ class OnnxFile(ModelFile):
         if self.quantization:
             self.weights |= {name: each.master for name, each in self.quantization.weights.items()}
         self.labels = _read_labels(model)
+        self.normalization = read_normalization(model, self.inputs)
 
     def graph(self, types: Sequence[TensorType]) -> Graph:
         with within(str(self.path)):
@@ -107,6 +109,14 @@ class OnnxFile(ModelFile):
         with within(str(self.path)):
             graph = self._contents.for_training().build(types)[0]
         return use_reals(self.quantization.with_real_outputs(graph)) if self.quantization else graph
+
+    def named_values(self, types: Sequence[TensorType]) -> tuple[Graph, dict[str, Value]]:
+        """The main graph, and each of its tensors by name."""
+        return self._contents.current().build(types)
+
+    @property
+    def data_files(self) -> set[Path]:
+        return self._external.files_read
 
     def host_calls(self) -> list[str]:
         return list(dict.fromkeys(self._contents.main.host_calls()))

@@ -2,8 +2,8 @@
 
 Positional parameters are the node's inputs, and the annotation says what the rule gets: a `Value`, a `Setting`, a
 `Static`, a `TensorType`, a `TensorList` or `Anything`. Keyword-only parameters are its attributes, apart from
-`outputs`, which asks for the number of results that the node names. A node that does not fit the signature is refused
-when the file is opened.
+`outputs`, which asks for the number of results that the node names, and `anchor`, which asks for some value that is new
+on each call or step of a loop. A node that does not fit the signature is refused when the file is opened.
 """
 
 import inspect
@@ -54,6 +54,8 @@ _ATTRIBUTE_TYPES: dict[Any, int] = {
     Subgraph: AttributeProto.GRAPH,
 }
 
+_CONTEXT = ("outputs", "anchor")
+
 Function = TypeVar("Function", bound=Callable[..., Results])
 
 
@@ -100,14 +102,14 @@ class Rule:
                 raise StropError(f"Its input {position} ({parameter.name}) is missing.")
         for attribute in attributes:
             self._check_attribute(attribute)
-        given = {"outputs", *(attribute.name for attribute in attributes)}
+        given = {*_CONTEXT, *(attribute.name for attribute in attributes)}
         for name, parameter in self._keywords.items():
             if parameter.default is parameter.empty and name not in given:
                 raise StropError(f"Its attribute {name!r} is missing.")
 
     def _check_attribute(self, attribute: AttributeProto) -> None:
         name = attribute.name
-        if name not in self._keywords or name == "outputs":
+        if name not in self._keywords or name in _CONTEXT:
             raise UnsupportedError(
                 f"Strop does not know its attribute {name!r}.", remedy="Export the model again, at opset 7 or later."
             )
@@ -123,10 +125,12 @@ class Rule:
                 f"Strop does not support {name}={chosen!r}.", remedy=f"It supports {', '.join(map(repr, choices))}."
             )
 
-    def __call__(self, inputs: Sequence[Anything], attributes: Mapping[str, Any], outputs: int) -> Sequence[Anything]:
+    def __call__(
+        self, inputs: Sequence[Anything], attributes: Mapping[str, Any], outputs: int, anchor: Anything = None
+    ) -> Sequence[Anything]:
         arguments = [_argument(self._input(at), x) for at, x in enumerate(inputs)]
-        count = {"outputs": outputs} if "outputs" in self._keywords else {}
-        results = self.function(*arguments, **attributes, **count)
+        context = {name: x for name, x in zip(_CONTEXT, (outputs, anchor), strict=True) if name in self._keywords}
+        results = self.function(*arguments, **attributes, **context)
         return (results,) if isinstance(results, Value | TensorList) else results
 
 

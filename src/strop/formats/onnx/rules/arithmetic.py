@@ -140,7 +140,8 @@ def bitcast(x: Value, *, to: int) -> Value:
     dtype, source = dtype_of(to), x.node.inputs[:1]
     if dtype.itemsize == 2 and isinstance(x.node.primitive, Cast) and is_half(source[0].dtype):
         x = source[0]  # it was widened on its way in
-    return Bitcast(dtype)(x)
+    x = x.astype("uint8") if x.dtype == BOOL else x  # compiled code holds a bool as one bit
+    return x.astype(BOOL) if dtype == BOOL and x.dtype.itemsize == 1 else Bitcast(dtype)(x)
 
 
 def _converted(x: Value, dtype: DType, saturate: int) -> Value:

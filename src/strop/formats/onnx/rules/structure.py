@@ -5,7 +5,6 @@ from collections.abc import Callable
 
 import numpy as np
 from onnx import SparseTensorProto
-from onnx.helper import np_dtype_to_tensor_dtype
 
 from strop.errors import StropError
 from strop.formats import limits
@@ -16,7 +15,7 @@ from strop.formats.onnx.tensors import dtype_of
 from strop.graph import ops
 from strop.graph.core import Value, Values
 from strop.graph.host import Host
-from strop.graph.types import BOOL, FLOAT32, INT64, Array, DType, TensorType
+from strop.graph.types import BOOL, FLOAT32, INT64, Array, TensorType
 
 
 def stored_constant(*, value: Array) -> Value:
@@ -63,35 +62,53 @@ def arithmetic_sequence(start: Static, limit: Static, delta: Static, *, stash_ty
     return ops.constant(start.item() + np.arange(count) * delta.item(), start.dtype)
 
 
-def _noise(draw: Callable[[np.random.Generator], Array], dtype: DType, shape: Ints, seed: float | None) -> Value:
-    """Fresh on each call. A seed fixes the numbers that a newly built program starts with."""
+def _noise(
+    anchor: Value, draw: Callable[[np.random.Generator], Array], result: TensorType, seed: float | None
+) -> Value:
+    """Reading `anchor` makes it fresh on each call. A seed fixes the numbers that a newly built program starts with."""
     generator = np.random.default_rng(None if seed is None else np.float32(seed).view(np.uint32))
-    result = TensorType(FLOAT32 if is_half(dtype) else dtype, tuple(shape))
-    return Host("noise", lambda: [draw(generator)], (result,))()
+    limits.require_tensor_size(result.shape, 8)
+    result = TensorType(FLOAT32, result.shape) if is_half(result.dtype) else result
+    return Host("noise", lambda _: [draw(generator)], (result,), random=True)(
+        anchor.reshape(anchor.size)[:1].astype(BOOL)
+    )
+
+
+def _type(like: TensorType | None, shape: Ints, dtype: int) -> TensorType:
+    like = like or TensorType(FLOAT32, tuple(shape))
+    return TensorType(dtype_of(dtype), like.shape) if dtype else like
 
 
 @onnx_rule("RandomNormal", on_host=True)
-def normal(*, shape: Ints, dtype: int = 1, mean: float = 0.0, scale: float = 1.0, seed: float | None = None) -> Value:
-    return _noise(lambda generator: generator.standard_normal(shape) * scale + mean, dtype_of(dtype), shape, seed)
+@onnx_rule("RandomNormalLike", on_host=True)
+def normal(
+    like: TensorType | None = None,
+    *,
+    anchor: Value,
+    shape: Ints = (),
+    dtype: int = 0,
+    mean: float = 0.0,
+    scale: float = 1.0,
+    seed: float | None = None,
+) -> Value:
+    result = _type(like, shape, dtype)
+    return _noise(anchor, lambda generator: generator.standard_normal(result.shape) * scale + mean, result, seed)
 
 
 @onnx_rule("RandomUniform", on_host=True)
-def uniform(*, shape: Ints, dtype: int = 1, high: float = 1.0, low: float = 0.0, seed: float | None = None) -> Value:
-    return _noise(lambda generator: generator.random(shape) * (high - low) + low, dtype_of(dtype), shape, seed)
-
-
-@onnx_rule("RandomNormalLike", on_host=True)
-def normal_like(
-    x: TensorType, *, dtype: int = 0, mean: float = 0.0, scale: float = 1.0, seed: float | None = None
-) -> Value:
-    return normal(shape=x.shape, dtype=dtype or np_dtype_to_tensor_dtype(x.dtype), mean=mean, scale=scale, seed=seed)
-
-
 @onnx_rule("RandomUniformLike", on_host=True)
-def uniform_like(
-    x: TensorType, *, dtype: int = 0, high: float = 1.0, low: float = 0.0, seed: float | None = None
+def uniform(
+    like: TensorType | None = None,
+    *,
+    anchor: Value,
+    shape: Ints = (),
+    dtype: int = 0,
+    high: float = 1.0,
+    low: float = 0.0,
+    seed: float | None = None,
 ) -> Value:
-    return uniform(shape=x.shape, dtype=dtype or np_dtype_to_tensor_dtype(x.dtype), high=high, low=low, seed=seed)
+    result = _type(like, shape, dtype)
+    return _noise(anchor, lambda generator: generator.random(result.shape) * (high - low) + low, result, seed)
 
 
 @onnx_rule("Dropout", since=12)
