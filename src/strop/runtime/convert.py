@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
+from strop.compiler.recognise import recognise
+from strop.compiler.simplify import simplify
 from strop.errors import ShapeError, StropError, UnsupportedError, within
-from strop.formats.base import ContentsNeeded
+from strop.formats.base import ContentsNeeded, ModelFile
 from strop.graph import ops
 from strop.graph.core import Graph, Value, trace
 from strop.graph.host import Host
@@ -27,17 +29,17 @@ Shapes: TypeAlias = Mapping[str, Sequence[int]]
 
 # The lengths at which a free axis is tried. The batch's are primes that models' own axes seldom have.
 BATCHES = (7, 11, 13, 17)
-GROWTHS = (0, 1, 35, 66)  # added to an example length; odd and even, since strides treat them differently
+GROWTHS = (0, 1, 66, 515)  # added to an example length: odd and even, and one that no stride swallows
 
 _FIX_THEM = "Fix the shapes, with --shape NAME=1,224,224,3 or save(path, shapes={NAME: (1, 224, 224, 3)})."
 
 
-def save(network: Network, path: Path, shapes: Shapes) -> None:
+def save(network: Network, path: Path, shapes: Shapes, state: Sequence[str] = ()) -> None:
     """Write the format that the suffix of `path` names."""
     own, wanted = network.file.path.suffix.lower(), path.suffix.lower()
-    write = None
+    write: Callable[[Network, Path, Shapes], None] | None = None
     if wanted == ".onnx" != own:
-        write = save_onnx
+        write = partial(save_onnx, state=state)
     elif wanted == ".tflite" and own in (".ini", ".onnx"):
         write = save_tflite
     if write:
@@ -53,28 +55,63 @@ def save(network: Network, path: Path, shapes: Shapes) -> None:
 
 
 def save_tflite(network: Network, path: Path, shapes: Shapes) -> None:
-    """A float model, for one sample unless `shapes` or the file says otherwise."""
     from strop.formats.tflite.export import save_graph
 
     if network.file.quantization:
         raise UnsupportedError("Only float models are written as TFLite.", remedy="Convert the float original.")
-    if loose := _loose_axes(network, shapes):
-        name = network.inputs[loose[0][0]].name
-        raise UnsupportedError(f"Input {name!r} has a free axis besides the batch.", remedy=_FIX_THEM)
-    graph = _graph(network, _example(network, shapes))
-    save_graph(graph, path, network.inputs.names, network.outputs.names)
+    save_graph(_graph(network, _fixed(network, shapes)), path, network.inputs.names, network.outputs.names)
 
 
-def save_onnx(network: Network, path: Path, shapes: Shapes) -> None:
+def save_onnx(network: Network, path: Path, shapes: Shapes, state: Sequence[str] = ()) -> None:
+    """The parts of the model's `state` that are named become further inputs and outputs."""
     from strop.formats.onnx.file import write_labels
-    from strop.formats.writing.quantized import between_codes
+    from strop.formats.onnx.normalization import write_normalization
 
     file = network.file
     if file.quantization:
-        network = Network(file, network.backend, partial(between_codes, file))
-    result = _onnx_draft(network, shapes)
+        network = Network(file, network.backend, lambda types: _on_codes(file, file.real_graph(types)))
+    result = _streaming_draft(network, shapes, state) if state else _onnx_draft(network, shapes)
     write_labels(result.model, file.labels)
+    write_normalization(result.model, file.inputs, file.normalization)
     result.save(path)
+
+
+def _on_codes(file: ModelFile, real_graph: Graph) -> Graph:
+    from strop.formats.writing.quantized import between_codes
+
+    return between_codes(real_graph, file.quantization) if file.quantization else real_graph
+
+
+def _streaming_draft(network: Network, shapes: Shapes, state: Sequence[str]) -> Draft:
+    """One stream. Each part is given as its real values less its first ones, so that a stream starts from zeros."""
+    from strop.formats.onnx.export import draft
+    from strop.formats.tflite.executed import Executed
+    from strop.formats.writing.passes import Names
+
+    file = network.file
+    assert isinstance(file, Executed), "no other format has state"
+    types = network.batch(_fixed(network, shapes)).types
+    first = [ops.constant(Graph([], [file.memories[name].start(real=True)]).evaluate()[0]) for name in state]
+
+    def step(*values: Value) -> list[Value]:
+        given = zip(state, values[len(types) :], first, strict=True)
+        old = {name: x + start if start.dtype.kind != "b" else x ^ start for name, x, start in given}
+        outputs, new = file.step(values[: len(types)], old, real=True)
+        pairs = zip(state, first, strict=True)
+        return [*outputs, *(new[name] - x if x.dtype.kind != "b" else new[name] ^ x for name, x in pairs)]
+
+    graph = recognise(simplify(_on_codes(file, trace(step, [*types, *(x.type for x in first)]))))
+    names = Names([*network.inputs.names, *network.outputs.names])
+    ins, outs = ([names.fresh(f"{stem}_{at}") for at in range(len(state))] for stem in ("state", "next_state"))
+    return draft(graph, [*network.inputs.names, *ins], [*network.outputs.names, *outs])
+
+
+def _fixed(network: Network, shapes: Shapes) -> list[Shape]:
+    """The shapes for a file in which no axis is free: one sample, unless `shapes` or the model says otherwise."""
+    if loose := _loose_axes(network, shapes):
+        name = network.inputs[loose[0][0]].name
+        raise UnsupportedError(f"Input {name!r} has a free axis besides the batch.", remedy=_FIX_THEM)
+    return _example(network, shapes)
 
 
 def _onnx_draft(network: Network, shapes: Shapes) -> Draft:

@@ -68,6 +68,7 @@ class Model:
         first = network.file.first_state(bool(self._stateful)) if self._stateful in (None, True) else {}
         self.network = network
         self._runner = Streams(network, first) if first else network
+        self._state_names = list(first)
 
     @property
     def inputs(self) -> TensorsInfo:
@@ -125,7 +126,7 @@ class Model:
 
         Another suffix converts it, and then `shapes` can fix the shapes of inputs, by name.
         """
-        convert.save(self.network, Path(path), shapes or {})
+        convert.save(self.network, Path(path), shapes or {}, self._state_names)
 
     def __repr__(self) -> str:
         return f"<strop.Model {self.network.file.path}: {self.inputs.names} -> {self.outputs.names}>"

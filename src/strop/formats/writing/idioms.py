@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from strop.compiler.patterns import operands_of, product, rounds_to, terms
+from strop.formats.writing.resizing import Resize, merged
 from strop.graph import ops
 from strop.graph.composites import Activation, Clip, Composite
 from strop.graph.core import Graph, Node, Value, Values
@@ -47,6 +48,8 @@ class HardSwish(Activation):
 def find_idioms(graph: Graph) -> Graph:
     def rule(node: Node, operands: Values) -> Value | None:
         primitive = node.primitive
+        if isinstance(primitive, Resize):
+            return merged(primitive, *operands)
         if not isinstance(primitive, Elementwise) or node.outputs[0].dtype.kind != "f":
             return None
         if primitive.name == "where":

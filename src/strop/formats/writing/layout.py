@@ -12,6 +12,7 @@ from typing import TypeAlias, TypeVar
 
 from strop.formats.writing.calls import with_rank
 from strop.formats.writing.idioms import Mean
+from strop.formats.writing.resizing import Resize
 from strop.graph import ops
 from strop.graph.composites import AlongAxes
 from strop.graph.core import Graph, Node, Primitive, Value, Values
@@ -24,6 +25,7 @@ from strop.graph.reduction import Reduce
 T = TypeVar("T")
 # For each axis of a new tensor, the axis of the old one that it is. None is a new axis of length 1.
 Axes: TypeAlias = Sequence[int | None]
+_MOVABLE = (Pointwise, Rescaling, Reduce, Mean, AlongAxes, Slice, Assemble, Gather, Resize)
 
 
 def cancel_transposes(graph: Graph) -> Graph:
@@ -35,7 +37,7 @@ def cancel_transposes(graph: Graph) -> Graph:
             return rearranged(operands[0], primitive.order)
         if isinstance(primitive, Reshape) and (kept := _kept_axes(node)) is not None:
             return rearranged(operands[0], [kept.get(axis) for axis in range(len(primitive.shape))])
-        if not isinstance(primitive, Pointwise | Rescaling | Reduce | Mean | AlongAxes | Slice | Assemble | Gather):
+        if not isinstance(primitive, _MOVABLE):
             return None
         deciding = operands[:1] if isinstance(primitive, Rescaling | Gather) else operands
         pairs = zip(deciding, node.inputs, strict=False)
@@ -118,6 +120,8 @@ def _moved(primitive: Primitive, places: dict[int, int], there: Axes, rank: int)
             return Assemble(_picked(shape, there, 1), tuple(_picked(each, there, range(1)) for each in regions), fill)
         case Gather(axis):
             return Gather(places[axis]) if axis in places else None
+        case Resize(lengths, sampling):
+            return Resize(tuple(sorted((places[axis], n) for axis, n in lengths)), sampling)
         case Reduce() | Mean() | AlongAxes():
             axes = tuple(sorted(places[axis] for axis in primitive.axes if axis in places))
             # Softmax and the norms have operators of their own only along the last axes.

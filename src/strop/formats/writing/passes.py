@@ -14,6 +14,7 @@ from strop.errors import UnsupportedError
 from strop.formats.writing.calls import Call, lower, without_repeats
 from strop.formats.writing.idioms import find_idioms
 from strop.formats.writing.layout import cancel_transposes
+from strop.formats.writing.resizing import find_resizing
 from strop.formats.writing.weights import Storage, Stored, dequantize_last
 from strop.graph import ops
 from strop.graph.control import Cond, While
@@ -41,7 +42,7 @@ class Target(NamedTuple):
 def prepare(graph: Graph, target: Target, storage: Storage) -> Graph:
     """Bodies are left as they are, for the writer to prepare when it comes to them."""
     graph = simplify(lower(trace(graph, [x.type for x in graph.inputs]), _tidy))
-    graph = find_idioms(simplify(cancel_transposes(graph)))
+    graph = find_idioms(simplify(cancel_transposes(find_resizing(graph))))
     graph = simplify(cancel_transposes(lower(graph, target.layers)))
     graph = simplify(dequantize_last(_fused(graph, target)))
     graph = lower(storage.store(simplify(lower(graph, target.operators))), target.views)
@@ -96,6 +97,10 @@ def _tidy(node: Node, operands: Values) -> Value | Sequence[Value] | None:
     if primitive == Elementwise("stop_gradient"):
         # As constants, running statistics fold into plain factors, which are safe to train in the new file.
         return ops.constant(Graph([], operands).evaluate()[0]) if is_weight(operands[0]) else operands
+    if primitive == Elementwise("where") and operands[0].known is not None and operands[2].scalar == 0:
+        variable = operands[1].node.primitive
+        if isinstance(variable, Variable):  # a sparse weight, whose mask matters only to training
+            return Variable(variable.name, np.where(operands[0].known, variable.evaluate(), 0)).value
     if all(y.size == 0 for y in node.outputs):
         return [ops.zeros_like(y) for y in node.outputs]
     if all(x.size == 0 for x in operands):

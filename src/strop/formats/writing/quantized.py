@@ -3,29 +3,23 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
 
 import numpy as np
 
-from strop.compiler.simplify import simplify
-from strop.formats.base import ModelFile
+from strop.formats.quantized import Quantization
 from strop.graph import ops
 from strop.graph.core import Graph, Node, Value, Values, Variable
 from strop.graph.quantization import Dequantize, FakeQuantize, Quantize, behind_views
 from strop.graph.scan import Scan
-from strop.graph.types import TensorType
 
-_CODE_TYPES = [np.dtype(name) for name in ("uint8", "int8", "uint16", "int16")]
+_UINT8, _INT8, _INT16, _UINT16 = map(np.dtype, ("uint8", "int8", "int16", "uint16"))
 
 
-def between_codes(file: ModelFile, types: Sequence[TensorType]) -> Graph:
-    """The graph that trains, on the stored integers instead of the masters, and with the file's own output types.
+def between_codes(graph: Graph, quantization: Quantization) -> Graph:
+    """A graph for training, but on the stored integers instead of the masters, and with the file's own output types.
 
     The graph that runs is no use here: it spells out one runtime's integer arithmetic.
     """
-    quantization = file.quantization
-    assert quantization is not None
-    graph = file.real_graph(types)
     quantization.settle()
     stored = {each.master: each.grid.dequantize(each.codes.value) for each in quantization.weights.values()}
     live = {grid.live_scale: ops.constant(grid.scale) for grid in quantization.activations}
@@ -39,27 +33,33 @@ def between_codes(file: ModelFile, types: Sequence[TensorType]) -> Graph:
         if isinstance(primitive, Scan):
             return dataclasses.replace(primitive, body=primitive.body.rewrite(rule)).apply(*operands)
         if isinstance(primitive, FakeQuantize):
-            return operands[0] if behind_views(operands[0]) in rounded else _through_codes(primitive, *operands)
+            is_weight = behind_views(operands[0]) in rounded
+            return operands[0] if is_weight else _through_codes(primitive.low, primitive.high, *operands)
+        if isinstance(primitive, Dequantize) and operands[0] in graph.inputs and operands[0].dtype == _INT8:
+            return _through_codes(-128, 127, primitive(*operands), *operands[1:])
         return None
 
-    outputs = list(simplify(graph.rewrite(rule)).outputs)
+    outputs = list(graph.rewrite(rule).outputs)
     for at, grid in quantization.outputs.items():
-        source = behind_views(outputs[at])
-        if isinstance(source.node.primitive, Dequantize) and _is_on(source.node.inputs, grid.quantize(source)):
-            (outputs[at],) = Graph([source], [outputs[at]])(source.node.inputs[0])
-        else:
-            outputs[at] = Quantize(grid.dtype, grid.low, grid.high)(outputs[at], *grid.operands())
+        rounding = Quantize(grid.dtype, grid.low, grid.high)
+        outputs[at] = _codes_of(outputs[at], rounding, *grid.operands()) or rounding(outputs[at], *grid.operands())
     return Graph(graph.inputs, outputs)
 
 
-def _through_codes(snap: FakeQuantize, x: Value, scale: Value, zero: Value) -> Value | None:
-    dtype = next((t for t in _CODE_TYPES if np.iinfo(t).min <= snap.low and snap.high <= np.iinfo(t).max), None)
-    if dtype is None or scale.known is None:  # a scale that is measured on each call stays arithmetic
+def _through_codes(low: int, high: int, x: Value, scale: Value, zero: Value) -> Value | None:
+    """Eight-bit codes become unsigned: on x86, ONNX Runtime's integer kernels take no other activations."""
+    if scale.known is None or high - low >= 1 << 16:  # a scale that is measured on each call stays arithmetic
         return None
-    return Dequantize()(Quantize(dtype, snap.low, snap.high)(x, scale, zero), scale, zero)
+    dtype = _UINT8 if high - low < 1 << 8 else _INT16 if low < 0 else _UINT16
+    shift = 128 if dtype == _UINT8 and low < 0 else 0
+    return Dequantize()(Quantize(dtype, low + shift, high + shift)(x, scale, zero + shift), scale, zero + shift)
 
 
-def _is_on(dequantized: Values, wanted: Value) -> bool:
-    """Whether these codes, scale and zero point are those that the Quantize of `wanted` would give."""
-    pairs = zip(dequantized[1:], wanted.node.inputs[1:], strict=True)
-    return dequantized[0].dtype == wanted.dtype and all(a.scalar is not None and a.scalar == b.scalar for a, b in pairs)
+def _codes_of(y: Value, rounding: Quantize, *settings: Value) -> Value | None:
+    """The codes that `y` is dequantised from, if rounding it again would give just those."""
+    source = behind_views(y)
+    if not isinstance(source.node.primitive, Dequantize):
+        return None
+    codes, *own = source.node.inputs
+    same = all(a.scalar is not None and a.scalar == b.scalar for a, b in zip(own, settings, strict=True))
+    return Graph([source], [y])(codes)[0] if same and codes.dtype == rounding.dtype else None

@@ -11,7 +11,7 @@ from typing import Any, Literal
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
 
 from strop.errors import StropError
-from strop.formats.onnx.export.operators import ONNX
+from strop.formats.onnx.export.operators import ABSENT, ONNX
 from strop.formats.onnx.export.scalars import type_code
 from strop.formats.onnx.external import ExternalData
 from strop.formats.writing.calls import Call
@@ -117,7 +117,7 @@ class _Writer:
         self.opset = OPSET
         self._name = names.fresh
         self._storage = Storage()
-        self._tensor_names: dict[Value, str] = {}
+        self._tensor_names = {ABSENT: ""}
 
     def nodes(self, graph: Graph, inputs: Sequence[str], outputs: Sequence[str]) -> list[NodeProto]:
         graph = prepare(graph, ONNX, self._storage)

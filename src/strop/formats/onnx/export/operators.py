@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
+from strop.formats.common.boxes import Detector
 from strop.formats.onnx.export import scalars
+from strop.formats.onnx.export.detection import detect
 from strop.formats.onnx.export.windows import window_rule
 from strop.formats.writing import lowerings
 from strop.formats.writing.calls import Call, along, bare, call, called
 from strop.formats.writing.idioms import HardSwish, LeakyRelu, Mean
 from strop.formats.writing.layout import are_last
 from strop.formats.writing.passes import Target
+from strop.formats.writing.resizing import Resize
 from strop.graph import ops
 from strop.graph.composites import Clip, Composite, Gelu, LogSoftmax, Normalize, Softmax
 from strop.graph.core import Constant, Graph, Input, Node, Value, Values
 from strop.graph.elementwise import Bitcast, Cast, Elementwise
+from strop.graph.host import Host
 from strop.graph.indexing import Gather, Scatter, ScatterAdd
 from strop.graph.matmul import MatMul
 from strop.graph.movement import Assemble, Broadcast, Region, Reshape, Slice, Transpose
@@ -25,10 +29,12 @@ from strop.graph.ordering import Argsort, Cumulative
 from strop.graph.quantization import Dequantize, Quantize
 from strop.graph.reduction import Reduce
 from strop.graph.scan import Scan
-from strop.graph.types import BOOL, INT32, INT64, TensorType, compact, replace_axis
+from strop.graph.types import BOOL, FLOAT32, INT32, INT64, TensorType, compact, replace_axis
 
 _REDUCTIONS = {"add": "ReduceSum", "multiply": "ReduceProd", "maximum": "ReduceMax", "minimum": "ReduceMin"}
 _MERGES = {"replace": "none", "add": "add", "multiply": "mul", "maximum": "max", "minimum": "min"}
+# Stands for an optional input that is left out.
+ABSENT = ops.constant(np.zeros(0, FLOAT32))
 
 
 def integers(numbers: Iterable[int]) -> Value:
@@ -56,7 +62,7 @@ def _fuse(node: Node, x: Value, others: Values) -> Value | None:
     return None
 
 
-def _operator(node: Node, operands: Values) -> Value | None:
+def _operator(node: Node, operands: Values) -> Value | Sequence[Value] | None:
     if not operands:
         return None
     primitive, x, result = node.primitive, operands[0], node.outputs[0].type
@@ -64,6 +70,8 @@ def _operator(node: Node, operands: Values) -> Value | None:
     match primitive:
         case Elementwise(name):
             return scalars.elementwise(name, *operands)
+        case Host(_, Detector() as detector):
+            return detect(detector, *operands)
         case Cast(dtype):
             return scalars.cast(x, dtype)
         case Bitcast(dtype):
@@ -110,11 +118,22 @@ def _composite(composite: Composite, result: TensorType, x: Value, *others: Valu
             return call("GlobalAveragePool", result, x)
         case Mean(axes):
             return call("ReduceMean", result, x, integers(axes))
+        case Resize(lengths, sampling) if x.ndim == 4 and ({*composite.axes} <= {2, 3} or {*composite.axes} <= {1, 2}):
+            return _resize(result, x, dict(lengths), sampling)
         case Quantize():
             return scalars.quantize(composite, x, *others)
         case Dequantize():
             return scalars.dequantize(x, *others)
     return None
+
+
+def _resize(result: TensorType, x: Value, lengths: Mapping[int, int], sampling: str) -> Value:
+    how = {"mode": "linear", "coordinate_transformation_mode": sampling}
+    if sampling == "repeat":
+        how = {"mode": "nearest", "coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+    if any(length % x.shape[axis] for axis, length in lengths.items()):
+        return call("Resize", result, x, ABSENT, ABSENT, integers(lengths.values()), axes=list(lengths), **how)
+    return call("Resize", result, x, ABSENT, ops.constant(np.divide(result.shape, x.shape), FLOAT32), **how)
 
 
 def _layer_norm(norm: Normalize, x: Value, scale: Value) -> Value:

@@ -53,7 +53,9 @@ def _channels_first(result: TensorType) -> TensorType:
 
 def _attributes(window: Window) -> dict[str, Any]:
     pads = [*(low for low, _ in window.padding), *(high for _, high in window.padding)]
-    return {"kernel_shape": window.size, "strides": window.strides, "dilations": window.dilations, "pads": pads}
+    # ONNX Runtime's quantised AveragePool refuses the attribute, even where it is all ones.
+    dilations = {"dilations": window.dilations} if max(window.dilations) > 1 else {}
+    return {"kernel_shape": window.size, "strides": window.strides, "pads": pads, **dilations}
 
 
 def _layer(operator: str, result: TensorType, window: Window, x: Value, *filters: Value, **options: Any) -> Value:

@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 
 from strop.errors import ShapeError
-from strop.formats.common.boxes import overlaps, suppress
+from strop.formats.common.boxes import Detector, filled, overlaps, suppress
 from strop.formats.limits import require_table_size
 from strop.formats.tflite.registry import Setting, Static, tflite_rule
 from strop.graph import ops
@@ -14,10 +14,6 @@ from strop.graph.host import Host
 from strop.graph.types import FLOAT32, INT32, Array, TensorType
 
 _COUNT = TensorType(INT32, ())
-
-
-def _filled(array: Array, length: int) -> Array:
-    return np.pad(array, [(0, length - len(array)), *[(0, 0)] * (array.ndim - 1)])
 
 
 def _suppress_softly(corners: Array, scores: Array, most: int, overlap: float, floor: float, sigma: float) -> Array:
@@ -39,7 +35,7 @@ def _choose(most: int, corners: Array, scores: Array, *settings: Array) -> list[
     else:  # here an overlap that equals the threshold suppresses too
         chosen = suppress(corners, scores, most, np.nextafter(np.float32(overlap), np.float32(-1)).item(), floor)
         kept = scores[chosen]
-    return [_filled(chosen, most), _filled(kept, most), np.array(len(chosen))]
+    return [filled(chosen, most), filled(kept, most), np.array(len(chosen))]
 
 
 @tflite_rule("NON_MAX_SUPPRESSION_V5")
@@ -88,20 +84,7 @@ def detection_post_process(
     centres, halves = steps[:, :2] * anchors[:, 2:] + anchors[:, :2], 0.5 * ops.exp(steps[:, 2:]) * anchors[:, 2:]
     # A score that equals the threshold passes.
     floor = np.nextafter(np.float32(nms_score_threshold), np.float32(-np.inf)).item()
-    keep = partial(suppress, overlap=nms_iou_threshold, floor=floor)
-
-    def detect(corners: Array, table: Array) -> list[Array]:
-        if use_regular_nms:
-            kept = [keep(corners, column, per_class) for column in table.T]
-            boxes, labels = np.concatenate(kept), np.repeat(np.arange(classes), [len(each) for each in kept])
-            best = np.argsort(-table[boxes, labels], kind="stable")[:most]
-            boxes, labels, count = boxes[best], labels[best], len(best)
-        else:
-            chosen = keep(corners, table.max(1), most)
-            ranked = np.argsort(-table[chosen], 1, kind="stable")[:, :per_box]
-            boxes, labels, count = chosen.repeat(ranked.shape[1]), ranked.ravel(), len(chosen)
-        return [*(_filled(x, rows)[None] for x in (corners[boxes], labels, table[boxes, labels])), np.array([count])]
-
+    detect = Detector(most, per_box, per_class if use_regular_nms else None, nms_iou_threshold, floor)
     types = tuple(TensorType(FLOAT32, shape) for shape in [(1, rows, 4), (1, rows), (1, rows), (1,)])
     corners = ops.concatenate([centres - halves, centres + halves], 1)
     return Host("detection", detect, types).apply(corners, scores[0, :, -classes:])
