@@ -1,7 +1,9 @@
 """ONNX's own node tests: all of them on `reference`, and a seeded sample on `cpu`."""
 
 import random
+import re
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -37,3 +39,9 @@ def test_the_backend_runs_one_node():
     np.testing.assert_array_equal(results["at"][:, 0], x.argmax(1))
     with pytest.raises(StropError, match="device 'CUDA'"):
         onnx_backend.run_node(node("Relu", "x", "y"), [x], "CUDA")
+
+
+def test_the_example_in_the_docs():
+    page = (Path(__file__).parents[2] / "docs" / "onnx.md").read_text(encoding="utf-8")
+    (example,) = re.findall(r"```python\n(.*?)```", page, re.S)
+    exec(example, {})

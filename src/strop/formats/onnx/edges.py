@@ -5,6 +5,7 @@ from typing import NamedTuple
 from onnx import ValueInfoProto
 
 from strop.errors import UnsupportedError, within
+from strop.formats import limits
 from strop.formats.base import TensorInfo
 from strop.formats.common.dynamic import OBJECT, boxed, unbox
 from strop.formats.common.halves import is_half, widen
@@ -39,6 +40,8 @@ class Edge(NamedTuple):
         return cls(TensorInfo(value.name, element, tuple(shape)), element, False)
 
     def enter(self, x: Value) -> Anything:
+        with within(f"input {self.info.name!r}"):
+            limits.require_tensor_size(x.shape, x.dtype.itemsize)
         return TensorList(tuple(map(widen, unbox(x)))) if self.is_sequence else widen(x)
 
     def leave(self, y: Anything) -> Value:

@@ -114,8 +114,8 @@ def loop(
         return _scanned(step, state, [], counted.item())[2:]
     if outputs <= len(initial):
         return _run_while(step, start, range(len(state)))[2:]
-    if trips is None and counted is not None:
-        raise StropError(f"It has no trip count, and nothing ends it within {_MOST_COUNTED:,} steps.")
+    if counted is not None and (trips is None or contents(trips).item() > limits.NODES):
+        raise StropError(f"It stacks results for more than {_MOST_COUNTED:,} steps, with no trip count to bound them.")
     return _scanned(step, state, [], contents(count).item())[2:]
 
 
