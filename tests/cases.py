@@ -18,6 +18,7 @@ from strop.graph.host import Host
 from strop.graph.indexing import Scatter, ScatterAdd
 from strop.graph.movement import Assemble
 from strop.graph.ordering import cumulative
+from strop.graph.quantization import Dequantize, FakeQuantize, Measured, Quantize, Requantize
 from strop.graph.scan import Results, Scan, flat
 from strop.graph.types import type_of
 from strop.graph.window import ConvFilterGradient, Pool, Unpool
@@ -440,3 +441,21 @@ case("cond in a scan", branching_in_a_scan, flags(5), (17,))
 case("while", halving, (3, 17), uniform(0.01, 0.02), differentiable=False)
 case("while of no steps", halving, (17,), uniform(50, 60), differentiable=False)
 case("host call", median, (5, 17), differentiable=False)
+
+# Quantisation. The scales are powers of two, so that no rounding hangs on the last bit of a quotient.
+
+STEPS, ZEROS = given(0.25, 0.5, 0.125), given(-3, 0, 100)
+HALVES = given(-300, -2.5, -1.5, -0.5, -0.49999997, 0, 0.49999997, 0.5, 1.5, 2.5, 300)
+for away in (False, True):
+    rounding = Quantize(np.dtype(np.int8), -128, 127, away)
+    case(f"quantize, ties away {away}", rounding, uniform(-40, 40, 17, 3), STEPS, ZEROS)
+    case(f"quantize of halves, ties away {away}", rounding, HALVES, given(1), given(0))
+case("dequantize", Dequantize(), integers(-128, 128, 17, 3, dtype=np.int8), STEPS, ZEROS)
+for saturates in (False, True):
+    snap = FakeQuantize(-128, 127, saturates)
+    case(f"fake quantize, saturates {saturates}", snap, uniform(-40, 40, 17, 3), STEPS, ZEROS, smooth=False)
+case("measured", lambda x: x * Measured()(ops.max(x)), (17,), smooth=False)
+for twice in (False, True):
+    sums = integers(-(1 << 24), 1 << 24, 17, 3, dtype=np.int32)
+    settings = integers(1 << 30, 1 << 31, 3, dtype=np.int32), given(30, 31, 45, dtype=np.int32)
+    case(f"requantize, twice {twice}", Requantize(twice), sums, *settings)

@@ -11,6 +11,7 @@ from strop.graph.batching import vectorize
 from strop.graph.core import Graph, Input, Primitive, trace
 from strop.graph.elementwise import FUNCTIONS
 from strop.graph.gradient import value_and_gradients
+from strop.graph.quantization import FakeQuantize, Measured
 from strop.graph.types import type_of
 
 STEP = 1e-6
@@ -33,6 +34,7 @@ def test_the_cases_cover_every_primitive_and_function():
 def test_finite_differences_cover_every_gradient_rule():
     used = [node.primitive for case in SMOOTH for node in all_nodes(case.graph())]
     ruled = {each for each in descendants(Primitive) if {"gradient", "linearize"} & set(vars(each))}
+    ruled -= {FakeQuantize, Measured}  # theirs are not derivatives; test_quantization.py judges them
     assert all(any(isinstance(found, each) for found in used) for each in ruled if "strop.graph" in each.__module__)
     assert {name for name, function in FUNCTIONS.items() if function.gradient} <= {each.title for each in used}
 

@@ -21,12 +21,14 @@ def use_reals(graph: Graph) -> Graph:
 
 
 def without_rounding(graph: Graph) -> Graph:
-    """A training graph as the float model that it stands for."""
+    """The float model that `graph` stands for. Its codes, if it has any, pass only through views."""
 
     def rule(node: Node, operands: Values) -> Value | None:
         result = node.outputs[0]
         if isinstance(node.primitive, Measured):
             return ops.full(result.shape, 1, result.dtype)
+        if isinstance(node.primitive, Quantize):
+            return operands[0]
         return operands[0].astype(result.dtype) if is_rounding(node) else None
 
     return graph.rewrite(rule)
@@ -57,7 +59,8 @@ class _Floating:
         if not floated:
             return None
         if isinstance(primitive, Cast):
-            return operands[0] if primitive.dtype.kind in "iu" else operands[0].astype(primitive.dtype)
+            # NumPy does not count the 4-bit types among its integers.
+            return operands[0] if "int" in primitive.dtype.name else operands[0].astype(primitive.dtype)
         return primitive.apply(*(x.astype(FLOAT32) if x.dtype in floated else x for x in operands))
 
     def _dequantized(self, codes: Value, *settings: Value) -> Value:

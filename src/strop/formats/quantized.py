@@ -114,6 +114,11 @@ class Grid:
         return dataclasses.replace(self, scale=np.array(scale, FLOAT32), zero=np.array(zero, np.int64))
 
 
+def scale_for_bias(bias: Array, source: Grid, high: int) -> Array:
+    """The least scale of a layer's weights at which its bias, with codes up to `high`, still fits."""
+    return np.asarray(abs(bias) / (source.scale * high * BIAS_ROOM))
+
+
 def _evaluate(function: Callable[[Value], Sequence[Value]], array: Array) -> list[Array]:
     return trace(function, [type_of(array)]).evaluate(array)
 
@@ -291,7 +296,7 @@ class Quantization:
         if not (bias.stale or weight.stale or bias.changed or source.scale != self._input_scales[bias]):
             return
         if weight.stored_grid.movable:  # a channel whose weights are nearly zero must still hold its bias
-            least = abs(bias.master.evaluate()) / (source.scale * stored.high * BIAS_ROOM)
+            least = scale_for_bias(bias.master.evaluate(), source, stored.high)
             least = least.reshape(grid.scale.shape) if least.size == grid.scale.size else least.max()
             grids[weight] = grid = grid.moved(np.maximum(grid.scale, least), grid.zero)
         product = (source.scale * grid.scale).ravel()

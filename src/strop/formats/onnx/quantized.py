@@ -124,7 +124,10 @@ class QuantizedTensors:
         zero = self._read(use.zero).astype(np.int64) if use.zero else np.zeros(scale.shape, np.int64)
         if held is None or zero.size not in (1, scale.size) or not (scale.astype(np.float32) > 0).all():
             return None
-        settings = [scale.astype(np.float32), np.broadcast_to(zero.ravel(), scale.size).reshape(scale.shape)]
+        settings: list[Array] = [
+            scale.astype(np.float32),
+            np.broadcast_to(zero.ravel(), scale.size).reshape(scale.shape),
+        ]
         if use.axis is None:
             settings = [each.reshape(len(codes), 1, -1) for each in settings]
         else:
@@ -205,7 +208,7 @@ class QuantizedTensors:
         if source and weight and bias and bias.grid.movable:
             self.quantization.tie_bias(bias, source, weight)
             return
-        for grid in filter(None, [source, weight and weight.stored_grid]):
+        for grid in filter(None, [source, *(each.stored_grid for each in (weight, bias) if each)]):
             grid.movable = False
 
     def current(self) -> dict[str, Value]:

@@ -51,7 +51,9 @@ def _settings(x: Value, scale: Value, zero: Value | None, dtype: DType, axis: in
 
 def real(codes: Value, scale: Value, zero: Value | None, axis: int = 1, block: int = 0) -> Value:
     held = integer_type(codes.dtype)
-    return Dequantize()(codes.astype(held[0] if held else FLOAT32), *_settings(codes, scale, zero, FLOAT32, axis, block))
+    return Dequantize()(
+        codes.astype(held[0] if held else FLOAT32), *_settings(codes, scale, zero, FLOAT32, axis, block)
+    )
 
 
 def coded(x: Value, scale: Value, zero: Value | None, dtype: DType, axis: int = 1, block: int = 0) -> Value:
@@ -62,7 +64,9 @@ def coded(x: Value, scale: Value, zero: Value | None, dtype: DType, axis: int = 
         raise ShapeError(f"Its result would be {dtype}, where integers are needed.")
     limits = np.iinfo(held[0])
     low, high = (limit >> (limits.bits - held[1]) for limit in (limits.min, limits.max))
-    return Quantize(held[0], low, high)(x.astype(FLOAT32), *_settings(x, scale, zero, FLOAT32, axis, block)).astype(dtype)
+    return Quantize(held[0], low, high)(x.astype(FLOAT32), *_settings(x, scale, zero, FLOAT32, axis, block)).astype(
+        dtype
+    )
 
 
 def steps(codes: Value, zero: Value | None, axis: int) -> Value:
@@ -96,7 +100,7 @@ def quantize_linear(
 def narrowed(x: Value, dtype: DType, saturate: bool) -> Value:
     import ml_dtypes  # onnx brings it, in every version that has these types
 
-    top = float(ml_dtypes.finfo(dtype).max)
+    top = float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
     return (ops.clip(x, -top, top) if saturate else x).astype(dtype)
 
 

@@ -116,7 +116,7 @@ def average_pool(
 
 @onnx_rule("QLinearConcat", domain=MICROSOFT)
 def concatenate(y_scale: Setting, y_zero: Setting, *triples: Value, axis: int) -> Value:
-    parts = [real(*triples[at : at + 3]) for at in range(0, len(triples), 3)]  # type: ignore[arg-type]
+    parts = [real(*triple) for triple in zip(triples[::3], triples[1::3], triples[2::3], strict=True)]
     return ops.concatenate([coded(x, y_scale, y_zero, UINT8) for x in parts], axis)
 
 
@@ -204,15 +204,17 @@ def dynamic_lstm(
     hidden_size: int | None = None,
     input_forget: int = 0,
 ) -> Values:
-    """The input is quantised as ONNX Runtime does it. The hidden state stays in floats, which is closer to the model."""
+    """The input is quantised as ONNX Runtime does it. The hidden state stays in floats, which is more exact."""
 
     def matrices(codes: Value, scale: Value | None, zero: Value | None) -> Value:
         scale, zero = (_given(each).reshape(codes.shape[0], 1, -1) for each in (scale, zero))
         return real(codes, scale, zero).transpose(0, 2, 1)
 
-    layer = (real(*dynamic_quantize_linear(x)), matrices(weights, w_scale, w_zero), matrices(recurrence, r_scale, r_zero))  # type: ignore[arg-type]
+    codes, scale, zero = dynamic_quantize_linear(x)
     return recurrent.lstm(
-        *layer,
+        real(codes, scale, zero),
+        matrices(weights, w_scale, w_zero),
+        matrices(recurrence, r_scale, r_zero),
         *(bias, lengths, initial_h, initial_c, peepholes),
         activation_alpha=activation_alpha,
         activation_beta=activation_beta,
@@ -251,11 +253,13 @@ def matmul_blocks(
     codes, scales = _unpacked(packed.reshape(N, -1), bits)[:, :K], scales.reshape(N, -1)
     if zeros is None:
         zeros = ops.full(scales.shape, 1 << (bits - 1), UINT8)
-    zeros = (_unpacked(zeros.reshape(N, -1), bits) if zeros.dtype == UINT8 else zeros.reshape(N, -1))[:, : scales.shape[1]]
+    zeros = (_unpacked(zeros.reshape(N, -1), bits) if zeros.dtype == UINT8 else zeros.reshape(N, -1))[
+        :, : scales.shape[1]
+    ]
     if groups is None:
         weights = real(codes, scales, zeros, 1, block_size)
     else:
-        weights = real(codes, *(ops.take(each, groups[:K], 1) for each in (scales, zeros)))  # type: ignore[arg-type]
+        weights = real(codes, ops.take(scales, groups[:K], 1), ops.take(zeros, groups[:K], 1))
     y = a @ weights.astype(a.dtype).transpose(1, 0)
     return y if bias is None else y + bias
 
