@@ -10,15 +10,29 @@ if TYPE_CHECKING:
     from strop.runtime.model import Model, load
     from strop.runtime.tensors import TensorsData, TensorsInfo
     from strop.training.optimizers import SGD, Adam, AdamW
+    from strop.training.quantize import quantize
     from strop.training.trainer import Trainer
 
-__all__ = ["SGD", "Adam", "AdamW", "Model", "StropError", "TensorsData", "TensorsInfo", "Trainer", "load", "ops"]
+__all__ = [
+    "SGD",
+    "Adam",
+    "AdamW",
+    "Model",
+    "StropError",
+    "TensorsData",
+    "TensorsInfo",
+    "Trainer",
+    "load",
+    "ops",
+    "quantize",
+]
 
 # Each name is imported when first used, so that `import strop` and `strop --help` do not wait for NumPy.
 _HOMES = {
     "strop.runtime.model": ("Model", "load"),
     "strop.runtime.tensors": ("TensorsData", "TensorsInfo"),
     "strop.training.optimizers": ("SGD", "Adam", "AdamW"),
+    "strop.training.quantize": ("quantize",),
     "strop.training.trainer": ("Trainer",),
 }
 

@@ -2,7 +2,9 @@
 
 from strop.cli.commands import main
 from strop.cli.convert import convert
+from strop.cli.quantize import quantize
 
 main.add_command(convert)
+main.add_command(quantize)
 
 __all__ = ["main"]

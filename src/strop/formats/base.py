@@ -68,6 +68,11 @@ class ModelFile(ABC):
         """What training differentiates: `graph` on the master weights, with real values in place of integers."""
         return self.graph(types)
 
+    @property
+    def data_files(self) -> set[Path]:
+        """The files beside the model that hold some of its tensors."""
+        return set()
+
     def host_calls(self) -> list[str]:
         """The nodes that run in Python instead of on a backend. They have no gradient."""
         return []

@@ -45,8 +45,8 @@ class TfliteFile(Executed):
     def _open(self, source: Source) -> None:
         self.container = Container(source)
         model, quantization = self.container.model, Quantization()
-        self._parsed = _load(self.container, source, self._prefix, quantization)
-        subgraphs, stored, grids = self._parsed
+        self.parsed = _load(self.container, source, self._prefix, quantization)
+        subgraphs, stored, grids = self.parsed
         signatures = read_signatures(model, subgraphs)
         self.signatures = list(signatures)
         self._main = subgraphs[0]
@@ -68,7 +68,7 @@ class TfliteFile(Executed):
         )
         self.quantization = quantization if quantization.weights or quantization.activations else None
         self.weights = {x.name: each.variable for x, each in stored.items() if each.variable}
-        self.memories = find_state(self._parsed)
+        self.memories = find_state(self.parsed)
         self.labels = read_labels(model, self.container.archive)
         described = {x: found for at, found in read_normalization(model).items() for x in subgraphs[0].inputs[at:][:1]}
         self.normalization = {at: described[x] for at, x in enumerate(self._main.inputs) if x in described}
@@ -78,25 +78,25 @@ class TfliteFile(Executed):
     def execute(
         self, inputs: Sequence[Value], state: Mapping[str, Value], real: bool
     ) -> tuple[Sequence[Value], Mapping[str, Value]]:
-        run = Run(self._parsed, state, real)
+        run = Run(self.parsed, state, real)
         return run.through(self._main, inputs), run.state
 
-    def _training_run(self, types: Sequence[TensorType]) -> tuple[Graph, Mapping[Tensor, Value]]:
+    def training_run(self, types: Sequence[TensorType]) -> tuple[Graph, Mapping[Tensor, Value]]:
         inputs = [Input(each, info.name)() for each, info in zip(types, self.inputs, strict=True)]
-        run = Run(self._parsed, {name: each.start(real=True) for name, each in self.memories.items()}, real=True)
+        run = Run(self.parsed, {name: each.start(real=True) for name, each in self.memories.items()}, real=True)
         return Graph(inputs, run.through(self._main, self.entering(inputs, real=True))), run.values
 
     def replace_head(self, classes: int, labels: list[str] | None, types: Sequence[TensorType]) -> None:
         """The edited file is written to memory and opened again, so that a failure leaves this one as it was."""
         with within(f"Cannot replace the head of {self.path}"):
-            draft, (graph, values) = self.draft(), self._training_run(types)
+            draft, (graph, values) = self.draft(), self.training_run(types)
             head = find_head(graph)
             real = {variable.name: array for variable, array in head.fresh(classes).items()}
             fresh: dict[str, tuple[Array, Grid | None]] = {name: (array, None) for name, array in real.items()}
             fresh |= self.quantization.quantize_fresh(real) if self.quantization else {}
-            resize_head(draft, self._parsed, head, classes, values, fresh)
+            resize_head(draft, self.parsed, head, classes, values, fresh)
             archive = self.container.archive
-            outputs = [at for at, y in enumerate(self._parsed.subgraphs[0].outputs) if values.get(y) in head.results]
+            outputs = [at for at, y in enumerate(self.parsed.subgraphs[0].outputs) if values.get(y) in head.results]
             names = label_files(draft.model, archive, outputs)
             if labels or names:  # the metadata names the file, and its readers want a line for each class
                 archive = with_labels(archive, names, labels or [str(at) for at in range(classes)])
@@ -109,7 +109,7 @@ class TfliteFile(Executed):
     def draft(self) -> Draft:
         """The file as it would be saved now, open to edits."""
         self._settle()
-        subgraphs, stored, grids = self._parsed
+        subgraphs, stored, grids = self.parsed
         draft = Draft(copy.deepcopy(self.container.model), {x.place: each.to_bytes() for x, each in stored.items()})
         for tensor in (tensor for subgraph in subgraphs for tensor in subgraph.tensors):
             grids.write(tensor, draft.table(tensor.place))

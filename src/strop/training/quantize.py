@@ -1,0 +1,153 @@
+"""`quantize`: an int8 file from a float one, and a report of what that changed."""
+
+from __future__ import annotations
+
+import itertools
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from strop.data import Arrays, Loader, NumpyFile, as_producer, open_data
+from strop.errors import StropError, UnsupportedError, within
+from strop.formats.quantizing import FEWEST_ELEMENTS, Plan, Quantizer, plan_integers
+from strop.graph.types import FLOAT64, Array
+from strop.runtime.model import Model, load
+from strop.runtime.settings import require_count
+from strop.runtime.tensors import as_numbers, in_order
+from strop.system.destinations import require_destination
+from strop.training.calibration import calibrate
+from strop.training.trainer import Trainer
+
+SAMPLES = 512
+
+
+def quantize(
+    source: str | os.PathLike[str],
+    destination: str | os.PathLike[str],
+    data: Any = None,
+    *,
+    weights_only: bool = False,
+    validation: Any = None,
+    samples: int = SAMPLES,
+    **loading: Any,
+) -> dict[str, Any]:
+    """Write the float ONNX, TFLite or circle file `source` with int8 weights. Its inputs and outputs stay as they are.
+
+    With `data` (an input array, or anything that a `Trainer` takes) the layers compute in integers too, on ranges
+    measured on up to `samples` of it, unless `weights_only` is set. The two files are compared on `validation`, or
+    else on `data`. `loading` holds keywords for `load`. Returns plain data, ready for JSON.
+    """
+    source, destination = Path(source), Path(destination)
+    require_count("samples", samples)
+    before = load(source, **loading)
+    if before.network.file.quantization:
+        raise StropError(f"{source} is quantised already.", remedy="Start from the float model.")
+    if destination.suffix.lower() != source.suffix.lower():
+        raise StropError(f"{destination} must end as {source} does.", remedy="Use `strop convert` to change formats.")
+    files = [Path(each) for each in (source, data, validation) if isinstance(each, str | os.PathLike)]
+    require_destination(destination, sparing=files)
+    calibration, judge = (None if each is None else _Samples.of(before, each, samples) for each in (data, validation))
+    judge = judge or calibration
+    scores = judge.scores(before) if judge else {}
+
+    with within(f"Cannot quantise {source}"):
+        quantizer, plan = _quantizer(source), Plan()
+        if calibration and not weights_only:
+            ranges = calibrate(quantizer, calibration.calls(before), before.network.backend)
+            plan = plan_integers(quantizer.operations, ranges)
+        count = quantizer.rewrite(plan)
+        if not count:
+            raise UnsupportedError(f"None of its layers has {FEWEST_ELEMENTS} or more stored float32 weights.")
+    quantizer.save(destination)
+
+    after = load(destination, **loading)
+    report = {
+        "output": str(destination),
+        "mode": "calibrated" if plan.operations else "weights",
+        "weights": count,
+        "integer_layers": sum(each.weights is not None for each in plan.operations),
+        "before": {"bytes": _size(source, before), **scores},
+        "after": {"bytes": _size(destination, after), **(judge.scores(after) if judge else {})},
+    }
+    return report | {"error": _relative_error(before, after, judge.calls(before)) if judge else None}
+
+
+def _quantizer(path: Path) -> Quantizer:
+    suffix = path.suffix.lower()
+    if suffix == ".onnx":
+        from strop.formats.onnx.quantizer import OnnxQuantizer
+
+        return OnnxQuantizer(path)
+    if suffix in (".tflite", ".lite", ".circle"):
+        from strop.formats.tflite.quantizer import TfliteQuantizer
+
+        return TfliteQuantizer(path)
+    raise UnsupportedError("It is not a single ONNX, TFLite or circle file.")
+
+
+def _size(path: Path, model: Model) -> int:
+    return sum(each.stat().st_size for each in (path, *model.network.file.data_files))
+
+
+@dataclass
+class _Samples:
+    """Data, cut into calls that the file takes as it stands. They are drawn at random: data is often sorted."""
+
+    labelled: Any  # the data as it was given, if it has targets
+    loader: Loader
+    most: int
+
+    @staticmethod
+    def of(model: Model, data: Any, most: int) -> _Samples:
+        names, dims = model.inputs.names, None
+        if isinstance(data, str | os.PathLike):
+            producer, dims, *_ = open_data(data, model.inputs, model.labels)
+        else:
+            producer = Arrays(data) if isinstance(data, np.ndarray | Mapping) else as_producer(data)
+        declared = next((each.shape[0] for each in model.inputs if len(each.shape) > 1), None)
+        if isinstance(producer, Arrays | NumpyFile):  # arrays are in the model's layout, which may be time-major
+            x, y = producer.pair(dims, None) if isinstance(producer, NumpyFile) else (producer.x, producer.y)
+            arrays = tuple(map(as_numbers, in_order(x, names, "inputs"), names))
+            found = model.network.sample_axes([each.shape for each in arrays])
+            has_targets = y is not None and len(y) > 0
+            loader, declared = Loader(Arrays(arrays, input_axes=found.axes), dict.fromkeys(names)), found.declared
+        else:
+            loader = Loader(producer, dims or {each.name: each.shape[1:] for each in model.inputs})
+            with closing(loader.batches()) as batches:
+                has_targets = bool(next(batches).targets)
+        size = declared or 1
+        if (loader.count or size) < size:
+            raise StropError(f"The model takes {size} samples at a time, but the data has {loader.count}.")
+        return _Samples(data if has_targets else None, replace(loader, batch_size=size, shuffle=True), most)
+
+    def calls(self, model: Model) -> Iterator[list[Array]]:
+        size = self.loader.batch_size
+        with closing(self.loader.batches()) as batches:
+            for batch in itertools.islice(batches, max(1, self.most // size)):
+                arrays = model.inputs.conform(batch.inputs)
+                for name, array in zip(model.inputs.names, arrays, strict=True):
+                    if array.dtype.kind == "f" and np.isnan(array).any():
+                        raise StropError(f"Sample {batch.rows[0]} has NaN in input {name!r}.")
+                if len(batch.rows) == size:
+                    yield arrays
+
+    def scores(self, model: Model) -> dict[str, float]:
+        return {} if self.labelled is None else Trainer(model).evaluate(self.labelled)
+
+
+def _relative_error(before: Model, after: Model, calls: Iterable[list[Array]]) -> float | None:
+    """The norm of the change in a float output over that output's norm, for the one that changed most."""
+    sums = np.zeros((len(before.outputs), 2))
+    for arrays in calls:
+        for total, old, new in zip(sums, before.network.run(arrays), after.network.run(arrays), strict=True):
+            if isinstance(old, np.ndarray) and old.dtype.kind == "f" and old.shape == new.shape:
+                finite = np.isfinite(old)
+                old, new = old[finite].astype(FLOAT64), new[finite].astype(FLOAT64)
+                total += np.square(new - old).sum(), np.square(old).sum()
+    errors = [float(np.sqrt(change / size)) for change, size in sums if size and np.isfinite(change)]
+    return max(errors, default=None)
