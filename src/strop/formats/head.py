@@ -15,7 +15,7 @@ from strop.graph.matmul import MatMul
 from strop.graph.movement import Broadcast, Reshape, Transpose
 from strop.graph.quantization import is_measured, is_rounding
 from strop.graph.reduction import Reduce
-from strop.graph.types import Array, Shape, replace_axis
+from strop.graph.types import Array, Shape, compact, replace_axis
 from strop.graph.window import Conv, Pool
 
 _REMEDY = "A head is a dense layer or a 1x1 convolution, followed only by a bias, activations, pooling and reshaping."
@@ -119,8 +119,8 @@ def _follow_back(head: Head, x: Value, axis: int | None, fill: float | None) -> 
             head.operands |= path
             head.fills[primitive] = fill
             return
-        if x.scalar is not None:
-            return
+        if x.known is not None and (x.scalar is not None or compact(x.known).shape[axis] < classes):
+            return  # all classes share it
         if is_rounding(x.node):
             x = x.node.inputs[0]
             continue
