@@ -15,8 +15,9 @@ from cases import CASES, assert_close, each_case
 
 from strop import StropError
 from strop.backends import create_backend
-from strop.backends.cpu import executable as executables
+from strop.backends.cpu import workspace
 from strop.backends.cpu.cache import KernelCache
+from strop.backends.cpu.race import Race
 from strop.compiler.backend import Program
 from strop.compiler.steps import HostCall
 from strop.errors import DeadlineError
@@ -60,7 +61,7 @@ def test_kernels_touch_only_their_own_memory(case, monkeypatch):
     graph = case.graph()
     expected = create_backend("reference", 1).compile(Program(graph))(*case.inputs)
     for at_end in (True, False):
-        monkeypatch.setattr(executables, "aligned_empty", lambda size, at_end=at_end: fenced(size, at_end))
+        monkeypatch.setattr(workspace, "aligned_empty", lambda size, at_end=at_end: fenced(size, at_end))
         inputs = [fenced(x.nbytes, at_end).view(x.dtype).reshape(x.shape) for x in case.inputs]
         for copy, x in zip(inputs, case.inputs, strict=True):
             copy[...] = x
@@ -216,3 +217,25 @@ def test_the_tightest_quota_of_the_containers_counts(tmp_path):
     (tmp_path / "a" / "cpu.max").write_text("250000 100000\n")
     (tmp_path / "a" / "b" / "cpu.max").write_text("max 100000\n")
     assert (cpu_quota(tmp_path, "0::/a/b"), cpu_quota(tmp_path, "0::/")) == (2.5, math.inf)
+
+
+def test_arrays_that_do_not_fit_never_reach_a_kernel():
+    executable = compiled(network, X, W)
+    unaligned = np.frombuffer(bytes(X.nbytes + 1), np.float32, offset=1).reshape(X.shape)
+    misfits = [X.T, X[:-1], X[None], X.astype(np.int32), X.astype(">f4"), unaligned, np.ma.array(X), X.tolist(), None]
+    assert [executable.attempt((x, W)) for x in misfits] == [None] * len(misfits)
+    assert (executable.attempt((X,)), executable.attempt((X, W, W))) == (None, None)
+    with pytest.raises(ValueError, match="C-contiguous"):
+        executable(X.T, W)
+    assert_close(executable(X.view(np.dtype("f4", metadata={"copy": 1})), W), executable.attempt((X, W)), 0)
+
+
+@pytest.mark.parametrize(("alone", "together", "best"), [(1e-5, 2e-5, 1), (2e-5, 1e-5, 4), (1e-3, 1, 4)])
+def test_a_short_program_keeps_to_the_quicker_team(alone, together, best):
+    race, teams = Race(4), []
+    for _ in range(1000):
+        teams.append(race.threads)
+        race.quiet -= 1
+        if race.quiet < 0:
+            race.record(alone if race.threads == 1 else together)
+    assert teams.count(best) > 950

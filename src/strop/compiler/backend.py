@@ -45,6 +45,10 @@ class Executable(ABC):
         An index out of range raises a StropError.
         """
 
+    def attempt(self, inputs: tuple[object, ...]) -> list[Array] | None:
+        """Run if `inputs`, which nobody has checked, are just what the program takes. None says nothing was done."""
+        return None
+
     def profile(self, *inputs: Array, runs: int = 10) -> list[Cost]:
         """Run `runs` times, and tell where the time of one run goes."""
         return [Cost("the model", "all", timeit.timeit(lambda: self(*inputs), number=runs) / runs)]

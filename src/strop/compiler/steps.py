@@ -188,6 +188,7 @@ class Fill(Step):
     buffer: Buffer
     value: float
     runs: Array  # rows of (start, length)
+    only_gaps: bool = False  # no other step writes what this one does
 
     def touches(self) -> Iterator[tuple[Buffer, bool]]:
         yield self.buffer, True

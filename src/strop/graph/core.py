@@ -230,7 +230,17 @@ class Variable(Primitive):
 
     def assign(self, array: Array) -> None:
         self._array[...] = array
-        self.version += 1
+        changed([self])
+
+
+# Replaced with each change to any variable, so that one look tells a program that it has nothing to refresh.
+last_change = [object()]
+
+
+def changed(variables: Iterable[Variable]) -> None:
+    for variable in variables:
+        variable.version += 1
+    last_change[0] = object()
 
 
 # Given a node and its new operands: the values that replace its results, or None to keep the primitive.

@@ -101,7 +101,7 @@ class Model:
 
     def __call__(self, *inputs: ArrayLike) -> Any:
         """Run on inputs in file order. Returns an array, or a tuple of them if the model has several outputs."""
-        outputs = self._runner.run(self.network.inputs.conform(inputs))
+        outputs = self._runner.attempt(inputs) or self._runner.run(self.network.inputs.conform(inputs))
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def run(self, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
@@ -109,7 +109,8 @@ class Model:
         network = self.network
         if (aliases := network.file.aliases) and isinstance(inputs, Mapping) and inputs.keys() == aliases.keys():
             inputs = inputs if inputs.keys() == set(network.inputs.names) else {aliases[n]: inputs[n] for n in inputs}
-        outputs = self._runner.run(network.inputs.conform(in_order(inputs, network.inputs.names, "inputs")))
+        given = tuple(in_order(inputs, network.inputs.names, "inputs"))
+        outputs = self._runner.attempt(given) or self._runner.run(network.inputs.conform(given))
         return dict(zip(network.outputs.names, outputs, strict=True))
 
     def replace_head(self, classes: int | Iterable[str]) -> None:

@@ -46,6 +46,8 @@ class Network:
         self.inputs = TensorsInfo(file.inputs)
         self.inputs.grids = file.quantization.inputs if file.quantization else {}
         self.outputs = TensorsInfo(file.outputs)
+        # Most calls are like the one before, so the last program is offered their inputs before anything is checked.
+        self.attempt: Callable[[tuple[object, ...]], list[Array] | None] = lambda _: None
         self.programs: Cache[Executable] = Cache(PROGRAMS_KEPT)
         self._graphs: Cache[Graph] = Cache(GRAPHS_KEPT)
 
@@ -74,7 +76,9 @@ class Network:
 
     def run(self, arrays: Sequence[Array]) -> list[Array]:
         shapes = tuple([array.shape for array in arrays])
-        return self.programs.get(shapes, self._program, shapes)(*arrays)
+        program = self.programs.get(shapes, self._program, shapes)
+        self.attempt = program.attempt
+        return program(*arrays)
 
     def graph(self, types: Sequence[TensorType]) -> Graph:
         key = (settled_revision(self.file.quantization), *types)

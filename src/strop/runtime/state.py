@@ -25,11 +25,22 @@ class Streams:
         self._network, self._first = network, first
         self._steps: Cache[tuple[Network, int]] = Cache(PROGRAMS_KEPT)
         self._rows: list[Array] = []  # each part of the state, with a row for each stream
+        self._last = network  # the step that made them
         self._turn = ForkSafeLock()
 
     def reset(self) -> None:
         with self._turn:
             self._rows = []
+
+    def attempt(self, inputs: tuple[object, ...]) -> list[Array] | None:
+        with self._turn:
+            results = self._last.attempt((*inputs, *self._rows)) if self._rows else None
+            return results and self._keep_state(self._last, results)
+
+    def _keep_state(self, step: Network, results: list[Array]) -> list[Array]:
+        cut = -len(self._first)
+        self._last, self._rows = step, results[cut:]
+        return results[:cut]
 
     def run(self, arrays: Sequence[Array]) -> list[Array]:
         shapes = tuple([array.shape for array in arrays])
@@ -41,9 +52,7 @@ class Streams:
                     f"{self._network.file.path} holds the state of {len(rows[0])} stream(s), but got {streams}.",
                     remedy="Call model.reset_state() first, or load the model with stateful=False.",
                 )
-            results = step.run([*arrays, *rows])
-            self._rows = results[-len(rows) :]
-        return results[: -len(rows)]
+            return self._keep_state(step, step.run([*arrays, *rows]))
 
     def _plan(self, shapes: Sequence[Shape]) -> tuple[Network, int]:
         """The network that takes one step on inputs of these shapes, and how many streams they are."""

@@ -1,9 +1,10 @@
 """The backend that generates vector code for this processor."""
 
-from strop.backends.cpu.executable import CompiledProgram, Workspace
+from strop.backends.cpu.executable import CompiledProgram
 from strop.backends.cpu.plan import plan_for
 from strop.backends.cpu.schedule import SCRATCH_BYTES
 from strop.backends.cpu.targets import choose_target
+from strop.backends.cpu.workspace import Workspace
 from strop.compiler.backend import Backend, Precision, Program
 
 

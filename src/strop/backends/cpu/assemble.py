@@ -47,6 +47,8 @@ class _Use(NamedTuple):
     stop: int
     writes: bool
     owner: int
+    buffer: Buffer | None = None
+    gaps: bool = False  # only the buffer's padding, which no kernel writes
 
 
 class Assembly:
@@ -58,6 +60,7 @@ class Assembly:
         self.kept: list[Any] = []  # whatever the table points to
         self.steps: dict[int, Step] = {}  # by the word at which their instruction starts
         self.threads = 1
+        self.needs_team = False  # whether a smaller team would add in another order
         self.slots = Slot.ARGUMENTS + arguments
         self.commit: int | None = None  # the word at which variables begin to change
         self._words: list[int] = []
@@ -100,18 +103,18 @@ class Assembly:
         self.threads = max(self.threads, team)
         turns = itertools.cycle(range(team))
         pending: list[_Use] = []
-        for step, is_large in zip(block.steps, large, strict=True):
-            shared = is_large or isinstance(step, Test)
+        for step, is_large, next_is_large in zip(block.steps, large, [*large[1:], False], strict=False):
+            # Padding is best written by the threads that will write what lies beside it.
+            shared = is_large or isinstance(step, Test) or (isinstance(step, Fill) and next_is_large)
             owner = SHARED if shared else 0
             if self.commit is None and step.commits:
                 # A fault or a timeout must stop all of the changes or none, so every thread has to know of it by now.
                 self._words += [Op.BARRIER, 2]
                 pending, self.commit = [], len(self._words)
             if team > 1:
-                spans = [(*self.address(buffer), buffer.nbytes, writes) for buffer, writes in step.touches()]
+                uses = [self._use(step, buffer, writes) for buffer, writes in step.touches()]
                 if isinstance(step, Loop):
-                    spans.append((slot, memory.offsets[step], memory.bytes_of(step), True))
-                uses = [_Use(at, start, start + size, writes, 0) for at, start, size, writes in spans]
+                    uses.append(_Use(slot, memory.offsets[step], memory.offsets[step] + memory.bytes_of(step), True, 0))
                 waits = {old.owner for old in pending for new in uses if _collide(old, new)}
                 if not shared and not any(isinstance(x, HostCall | Test) for x in step.walk()):
                     # A small step follows the one that it depends on; unrelated ones are dealt round.
@@ -125,6 +128,10 @@ class Assembly:
             self._step(step, owner, memory, slot)
         if team > 1 and block not in (self.plan.main, self.plan.setup):
             self._words += [Op.BARRIER, 2]
+
+    def _use(self, step: Step, buffer: Buffer, writes: bool) -> _Use:
+        slot, start = self.address(buffer)
+        return _Use(slot, start, start + buffer.nbytes, writes, 0, buffer, isinstance(step, Fill) and step.only_gaps)
 
     def _step(self, step: Step, owner: int, memory: MemoryPlan, slot: int) -> None:
         start = len(self._words)
@@ -177,6 +184,7 @@ class Assembly:
             ):
                 cursors.append(self._cursor(cursor, loop))
         mode = DIVIDED if loop.threads > 1 else owner
+        self.needs_team |= mode == DIVIDED and any(cursor.per_thread for cursor in loop.cursors)
         self._words += [Op.LOOP, 0, mode, loop.length, len(cursors), 0, *itertools.chain(*cursors)]
         self._block(loop.body, memory, slot, alone=mode != SHARED)
 
@@ -191,4 +199,6 @@ class Assembly:
 
 
 def _collide(a: _Use, b: _Use) -> bool:
+    if a.gaps and b.writes and a.buffer is b.buffer:
+        return False
     return (a.writes or b.writes) and a.slot == b.slot and a.start < b.stop and b.start < a.stop

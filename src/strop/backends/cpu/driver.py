@@ -11,9 +11,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from enum import IntEnum, auto
 
+import numpy as np
+
 from strop.backends.cpu.builder import BYTE, Builder, Pointer, Reg
 from strop.backends.cpu.schedule import SCRATCH_BYTES
-from strop.graph.types import INT32, INT64, DType
+from strop.graph.types import INT32, INT64, Array, DType, TensorType
 from strop.system import threads
 
 
@@ -47,6 +49,7 @@ class Job(_Words):
     ARENA = auto()
     TIMED = auto()
     ARRAYS = auto()  # a Python tuple, for the time of one call
+    EXPECTED = auto()  # what they must be like; see `expectations`
     DEADLINE = auto()  # on the monotonic clock, in nanoseconds; 0 for none
     COMMIT = auto()  # the first instruction that changes a variable; from there on the deadline does not count
     POLLED = auto()  # when a loop last looked for signals
@@ -57,6 +60,7 @@ class Job(_Words):
 
 class Fault(_Words):
     NONE = auto()
+    MISFIT = auto()
     HOST = auto()
     EXPIRED = auto()
     SIGNAL = auto()
@@ -232,7 +236,7 @@ def _interpret(code: Builder) -> None:
             """This thread's part of the tasks or steps."""
             owner, count = code.read(instruction, Field.OWNER), code.read(instruction, Field.COUNT)
             split = owner.equals(divided)
-            mine = code.select((owner < 0) | owner.equals(me), count, 0)
+            mine = code.select((owner < 0) | owner.equals(me) | team.equals(1), count, 0)
             first, stop = ((count * each + team - 1) / team for each in (me, me + 1))
             return code.select(split, first, 0), code.select(split, stop, mine)
 
@@ -314,12 +318,9 @@ def _work(code: Builder) -> None:
         code.write(bases, Slot.JOB, code.address(job))
         code.write(bases, Slot.SCRATCH, code.read(job, Job.SCRATCH) + me * SCRATCH_BYTES)
         code.write(bases, Slot.ARENA, code.read(job, Job.ARENA))
-        # Asking NumPy for an address takes a microsecond. A tuple's items follow its header, as an array's data does.
-        items = code.pointer(code.read(job, Job.ARRAYS) + tuple.__basicsize__, INT64)
 
         def find(at: Reg) -> None:
-            data = code.pointer(code.read(items, at) + object.__basicsize__, INT64)
-            code.write(bases, at + Slot.ARGUMENTS, code.read(data))
+            code.write(bases, at + Slot.ARGUMENTS, code.read(_array(code, job, at), _Array.DATA))
 
         code.each(0, code.read(job, Job.ARGUMENTS), find)
         team = code.read(job, Job.THREADS)
@@ -351,6 +352,62 @@ def _serve(code: Builder) -> None:
         code.repeat([], turn)
 
 
+class _Array(IntEnum):
+    """The words of a NumPy array after its object header. Asking NumPy for them would take microseconds."""
+
+    CLASS = -1
+    DATA = 0
+    RANK = 1
+    SHAPE = 2
+    DTYPE = 5
+    FLAGS = 6
+
+
+_CONTIGUOUS_AND_ALIGNED = 0x101
+
+
+def expectations(types: Sequence[TensorType]) -> Array:
+    """For each array, a row of equal length: that length, its class, its dtype, its rank and its shape."""
+    length = 4 + max((len(each.shape) for each in types), default=0)
+    rows = [[length, id(np.ndarray), id(each.dtype), len(each.shape), *each.shape, *[0] * length] for each in types]
+    return np.array([row[:length] for row in rows], np.int64)
+
+
+def _array(code: Builder, job: Pointer, at: Reg) -> Pointer:
+    items = code.pointer(code.read(job, Job.ARRAYS) + tuple.__basicsize__, INT64)
+    return code.pointer(code.read(items, at) + object.__basicsize__, INT64)
+
+
+def _check_arrays(code: Builder, job: Pointer) -> None:
+    """Kernels trust their operands, so nothing is run on arrays that differ in any way from those expected."""
+    table, count = code.pointer(code.read(job, Job.EXPECTED), INT64), code.read(job, Job.ARGUMENTS)
+
+    @contextmanager
+    def provided(condition: Reg) -> Iterator[None]:
+        with code.when(condition ^ 1):
+            code.write(job, Job.FAULT, Fault.MISFIT)
+        with code.when(condition):
+            yield
+
+    def check(at: Reg) -> None:
+        array, row = _array(code, job, at), code.offset(table, at * code.read(table))
+        with provided(code.read(array, _Array.CLASS).equals(code.read(row, 1))):
+            rank, flags = code.read(array, _Array.RANK) & 0xFFFFFFFF, code.read(array, _Array.FLAGS)
+            alike = code.read(array, _Array.DTYPE).equals(code.read(row, 2)) & rank.equals(code.read(row, 3))
+            with provided(alike & (flags & _CONTIGUOUS_AND_ALIGNED).equals(_CONTIGUOUS_AND_ALIGNED)):
+                shape = code.pointer(code.read(array, _Array.SHAPE), INT64)
+
+                def compare(axis: Reg) -> None:
+                    with code.when(code.read(shape, axis).differs(code.read(row, axis + 4))):
+                        code.write(job, Job.FAULT, Fault.MISFIT)
+
+                code.each(0, rank, compare)
+
+    given = code.read(code.pointer(code.read(job, Job.ARRAYS) + object.__basicsize__, INT64))
+    with provided(given.equals(count)):
+        code.each(0, count, check)
+
+
 def _launch(code: Builder) -> None:
     with code.function("launch", INT64, None) as (job, arrays):
         code.write(job, Job.ARRAYS, arrays)
@@ -365,5 +422,7 @@ def _launch(code: Builder) -> None:
             with code.when(_atomic(code, "xchg", code.offset(row, STATE), BUSY).equals(ASLEEP)):
                 code.call(threads.WAKE, (INT32, 1), code.offset(row, SEMAPHORE))
 
-        code.each(1, code.read(job, Job.THREADS), wake)
-        code.call("work", None, job, code.constant(0))
+        _check_arrays(code, job)
+        with code.when(code.read(job, Job.FAULT).equals(Fault.NONE)):
+            code.each(1, code.read(job, Job.THREADS), wake)
+            code.call("work", None, job, code.constant(0))

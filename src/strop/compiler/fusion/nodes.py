@@ -57,7 +57,9 @@ def packed(placement: Placement, node: Node, gap: int) -> None:
         placement.homes[result] = placement.row_major(x)
         return
     block, rows, row = placement.block_of(x), x.shape[0], x.size // x.shape[0]
-    placement.homes[result] = View(block.allocate(x.dtype, rows * (row + gap)), layout_of([(rows, row + gap), (row, 1)]))
+    placement.homes[result] = View(
+        block.allocate(x.dtype, rows * (row + gap)), layout_of([(rows, row + gap), (row, 1)])
+    )
     placement.store(x, placement.homes[result], block)
 
 

@@ -166,8 +166,9 @@ class Placement:
 
     def fill(self, buffer: Buffer, value: float, before: float, runs: Array | None = None) -> None:
         """Fill all of a buffer, or some runs of it, ahead of the step at position `before`."""
-        runs = np.array([[0, buffer.size]]) if runs is None else runs
-        buffer.block.steps.append(Fill("fill", buffer, value, runs, position=before - 0.5))
+        whole = np.array([[0, buffer.size]])
+        fill = Fill("fill", buffer, value, whole if runs is None else runs, runs is not None, position=before - 0.5)
+        buffer.block.steps.append(fill)
         self.written[buffer] = max(before - 0.5, self.written.get(buffer, 0))
 
 
