@@ -56,15 +56,16 @@ def attention():
 
 def sampling():
     for mode, padding, corners in itertools.product(
-        ["bilinear", "nearest", "bicubic"], ["zeros", "border", "reflection"], [0, 1]
+        ["linear", "nearest", "cubic"], ["zeros", "border", "reflection"], [0, 1]
     ):
-        grid = normal(2, 4, 5, 2) if mode != "bicubic" else np.tanh(normal(2, 4, 5, 2))
+        grid = normal(2, 4, 5, 2) if mode != "cubic" else np.tanh(normal(2, 4, 5, 2))
         yield case("GridSample", IMAGE, grid, domain="", mode=mode, padding_mode=padding, align_corners=corners)
     boxes = floats(0.5, 1, 9, 8, -3, 2, 4, 3, 5, 5, 20, 14).reshape(3, 4)
     for mode, ratio in itertools.product(["avg", "max"], [0, 2]):
         settings = {"mode": mode, "sampling_ratio": ratio, "output_height": 2, "output_width": 3, "spatial_scale": 0.5}
         yield case("RoiAlign", IMAGE, boxes, ints(1, 0, 1), domain="", **settings)
     yield case("Resize", normal(1, 1, 3, 120), None, None, ints(1, 1, 3, 4), domain="", mode="linear", antialias=1)
+    yield case("AffineGrid", normal(1, 2, 3), ints(1, 2, 4, 5), domain="")
     yield case("MaxPool", IMAGE, outputs="y at", domain="", kernel_shape=[3, 2], strides=[2, 2], pads=[1, 0, 1, 1])
     yield case("STFT", normal(2, 1500, 1), np.array(160), np.hanning(512).astype(np.float32), domain="")
     for transform, rows in itertools.product(["NONE", "LOGISTIC", "SOFTMAX"], [1, 2]):
@@ -82,7 +83,7 @@ def test_agrees_with_onnxruntime(op_type, domain, operands, outputs, attributes,
     stored = {name: each for name, each in zip(names[1:], operands[1:], strict=True) if each is not None}
     feeds, results = {"x0": operands[0].copy()}, dict.fromkeys(name for name in outputs.split() if name != "_")
     model = make_model(
-        [node(op_type, " ".join(names), outputs, domain=domain, **attributes)], feeds, results, stored, 19
+        [node(op_type, " ".join(names), outputs, domain=domain, **attributes)], feeds, results, stored, 20
     )
     model.opset_import.extend(helper.make_opsetid(name, 1) for name in ("com.microsoft", "ai.onnx.ml"))
     assert_agrees(write(model, tmp_path), feeds, 1e-4)

@@ -12,6 +12,8 @@ from strop.graph import ops
 from strop.graph.core import Value
 from strop.graph.types import INT64, Array, replace_axis
 
+_MOST_TAPS = 32  # a wider filter is one matrix product instead of a lookup for each tap
+
 Rounding = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
 
 
@@ -46,13 +48,18 @@ class Filter:
         stretch = min(scale, 1) if self.antialias else 1
         reach = math.ceil((1 if self.cubic is None else 2) / stretch)
         limits.require_table_size(2 * reach, len(sources))
-        limits.require_node_count(2 * reach)
         taps = np.floor(sources).astype(INT64) + np.arange(1 - reach, reach + 1)[:, None]
         weights = self.weigh(np.abs(taps - sources) * stretch)
         inside = taps.clip(0, x.shape[axis] - 1)
         if self.exclude_outside:
             weights *= inside == taps
-        weights = (weights / weights.sum(0)).reshape(*taps.shape, *[1] * (x.ndim - axis - 1))
+        weights = weights / weights.sum(0)
+        if len(taps) > _MOST_TAPS:
+            limits.require_table_size(x.shape[axis], len(sources))
+            matrix = np.zeros((x.shape[axis], len(sources)), x.dtype)
+            np.add.at(matrix, (inside, np.arange(len(sources))), weights)
+            return ops.moveaxis(ops.moveaxis(x, axis, -1) @ matrix, -1, axis)
+        weights = weights.reshape(*taps.shape, *[1] * (x.ndim - axis - 1))
         used = [(picks, share) for picks, share in zip(inside, weights, strict=True) if share.any()]
         terms = [ops.multiply(ops.take(x, ops.constant(picks), axis), share) for picks, share in used]
         return functools.reduce(ops.add, terms)

@@ -12,7 +12,7 @@ from strop.formats.base import contents
 from strop.formats.common.boxes import suppress
 from strop.formats.common.dynamic import call_with_free_shapes
 from strop.formats.common.sampling import Kernel, Tap, interpolate, taps, weighted_cells
-from strop.formats.onnx.registry import Ints, Setting, onnx_rule
+from strop.formats.onnx.registry import Ints, Setting, Static, onnx_rule
 from strop.formats.onnx.rules.windows import channels_first, channels_last, window_over
 from strop.graph import ops
 from strop.graph.core import Value
@@ -56,6 +56,16 @@ def grid_sample(
         raise ShapeError(f"{x.type} has too many axes for {mode} sampling.")
     image = channels_last(x if x.dtype.kind == "f" else x.astype(FLOAT32))
     return channels_first(interpolate(image, axes)).astype(x.dtype)
+
+
+@onnx_rule("AffineGrid", since=20)
+def affine_grid(theta: Value, size: Static, *, align_corners: int = 0) -> Value:
+    """The function in ONNX's schema loses the batch axis when there is one sample."""
+    space = size.tolist()[2:]
+    limits.require_table_size(*space, len(space) + 1)
+    lines = [np.linspace(-1, 1, n) * (1 if align_corners else (n - 1) / n) for n in space]
+    points = np.stack([*np.meshgrid(*lines, indexing="ij")[::-1], np.ones(space)], -1).reshape(-1, len(space) + 1)
+    return ops.matmul(points, theta.transpose(0, 2, 1)).reshape(theta.shape[0], *space, len(space))
 
 
 @onnx_rule("DeformConv", since=19)

@@ -12,8 +12,6 @@ from strop.graph import ops
 from strop.graph.core import Value
 from strop.graph.types import FLOAT32, Array, resolve_axis
 
-_MOST_TAPS = 32  # a wider filter is one matrix product instead of a lookup for each tap
-
 Mode = Literal["nearest", "linear", "cubic"]
 Coordinates = Literal[
     "half_pixel",
