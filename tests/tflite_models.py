@@ -94,6 +94,7 @@ class Builder:
         """Add an operator, and return its result or results. `out` is a Spec, an element type, or a list of them."""
         number = 32 if custom is not None else getattr(circle.BuiltinOperator.BuiltinOperator, name)
         code = table("OperatorCode", deprecated_builtin_code=min(number, 127), builtin_code=number)
+        code.version = 2 if name == "BROADCAST_TO" else 1  # LiteRT has no first version of it
         code.customCode = name if custom is not None else None
         self.model.operatorCodes.append(code)
         operands = [-1 if x is None else x if type(x) is int else self.constant(x) for x in inputs]

@@ -44,7 +44,7 @@ class Streams:
 
     def run(self, arrays: Sequence[Array]) -> list[Array]:
         shapes = tuple([array.shape for array in arrays])
-        step, streams = self._steps.get(shapes, self._plan, shapes)
+        step, streams = self._steps.get(shapes, self.plan, shapes)
         with self._turn:
             rows = self._rows or [np.tile(each.ravel(), (streams, 1)) for each in self._first.values()]
             if len(rows[0]) != streams:
@@ -54,7 +54,7 @@ class Streams:
                 )
             return self._keep_state(step, step.run([*arrays, *rows]))
 
-    def _plan(self, shapes: Sequence[Shape]) -> tuple[Network, int]:
+    def plan(self, shapes: Sequence[Shape]) -> tuple[Network, int]:
         """The network that takes one step on inputs of these shapes, and how many streams they are."""
         network = self._network
         found = network.sample_axes(shapes)

@@ -81,6 +81,15 @@ class TfliteFile(Executed):
         run = Run(self.parsed, state, real)
         return run.through(self._main, inputs), run.state
 
+    def values_by_name(self, given: Mapping[str, Value]) -> dict[str, Value]:
+        self._settle()
+        run = Run(self.parsed, {name: each.start(real=False) for name, each in self.memories.items()})
+        run.given, inputs = given, {info.name: given[info.name] for info in self.inputs}
+        outputs = zip(self.outputs, run.through(self._main, self.entering([*inputs.values()], real=False)), strict=True)
+        own = set(self._main.tensors)
+        values = {tensor.name: x for tensor, x in run.values.items() if tensor in own}
+        return values | inputs | {info.name: y.astype(info.dtype) for info, y in outputs}
+
     def training_run(self, types: Sequence[TensorType]) -> tuple[Graph, Mapping[Tensor, Value]]:
         inputs = [Input(each, info.name)() for each, info in zip(types, self.inputs, strict=True)]
         run = Run(self.parsed, {name: each.start(real=True) for name, each in self.memories.items()}, real=True)

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from strop.errors import ShapeError, StropError, within
+from strop.formats.base import standing_in
 from strop.formats.limits import require_nesting, require_node_count, require_tensor_size
-from strop.formats.tflite.integers import Call, on_integers, on_reals
+from strop.formats.tflite.integers import MOVERS, Call, on_integers, on_reals
 from strop.formats.tflite.tensors import Tensor
 from strop.graph import ops
 from strop.graph.core import Value, Values, origin
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
     from strop.formats.tflite.grids import Grids
     from strop.formats.tflite.parser import Operator, Subgraph
     from strop.formats.tflite.stored import Stored
+
+_ON_PARTS = MOVERS | {"CAST", "MEAN", "RANK", "SHAPE", "SUM"}
 
 
 class Parsed(NamedTuple):
@@ -37,6 +40,7 @@ class Run:
         self.state = dict(state)
         self.resources: list[str] = []  # a handle is a position in this list
         self.values: dict[Tensor, Value] = {}  # what each tensor held last
+        self.given: Mapping[str, Value] = {}  # what stands in for stored and computed tensors, by name
         self._depth = self._applied = 0
 
     def handle(self, name: str) -> int:
@@ -78,6 +82,8 @@ class Run:
         grids = [[self._model.grids[tensor] for tensor in group] for group in groups]
         options = {**operator.options, "outputs": operator.outputs, "run": self}
         call = Call(operator.name, operator.rule, options, inputs, *grids)
+        if operator.name in _ON_PARTS and any(x and x.kind == "COMPLEX64" for x in operator.inputs):
+            return _on_parts(operator, call)
         if not any(map(any, grids)):
             return call.apply(inputs)
         return on_reals(call) if self._real else on_integers(call)
@@ -96,16 +102,27 @@ class Run:
             require_tensor_size(value.shape, value.dtype.itemsize)
             if tensor.is_variable:
                 self.state[tensor.name] = value
-        values.update(pairs[: len(operator.outputs)])
+        values.update((y, standing_in(self.given, y.name, value)) for y, value in pairs[: len(operator.outputs)])
 
     def _read(self, tensor: Tensor, values: dict[Tensor, Value]) -> Value:
         if tensor.is_variable and tensor not in values:
             return self.state[tensor.name]
         if tensor not in values:
             if tensor in self._model.stored:
-                values[tensor] = self._model.stored[tensor].value(self._real)
+                values[tensor] = standing_in(self.given, tensor.name, self._model.stored[tensor].value(self._real))
             elif 0 in tensor.shape:  # an empty constant has no bytes to mark it as one
                 values[tensor] = ops.full(tensor.shape, 0, tensor.dtype)
             else:
                 raise StropError(f"The tensor {tensor.name!r} has no data, and nothing computes it before it is read.")
         return values[tensor]
+
+
+def _on_parts(operator: Operator, call: Call) -> Sequence[Value]:
+    """Complex tensors through an operator that treats real and imaginary parts alike, or reads only the first."""
+    pairs = list(zip(call.inputs, operator.inputs, strict=True))
+    real, imaginary = (
+        call.apply([x[..., part] if x and tensor and tensor.kind == "COMPLEX64" else x for x, tensor in pairs])
+        for part in (0, 1)
+    )
+    results = zip(real, imaginary, operator.outputs, strict=True)
+    return [ops.stack([a, b], -1) if tensor.kind == "COMPLEX64" else a for a, b, tensor in results]

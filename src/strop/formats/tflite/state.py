@@ -40,9 +40,14 @@ def find_state(model: Parsed) -> dict[str, Memory]:
 
     tensors = (tensor for subgraph in model.subgraphs for tensor in subgraph.tensors)
     state = {each.name: zeros(each, each not in whole_sequences) for each in tensors if each.is_variable}
-    state |= {name: zeros(tensor, True) for name, tensor in _assignments(operators)}
+    starts = {each.options.get("init_subgraph_index", -1) for each in operators if each.name == "CALL_ONCE"}
+    later = [each for at, subgraph in enumerate(model.subgraphs) if at not in starts for each in subgraph.operators]
+    names = _handles(operators)
+    # A handle that was passed in from another subgraph could be any variable's.
+    changed = {names.get(each.inputs[0]) for each in later if each.name == "ASSIGN_VARIABLE"}
+    state |= {name: zeros(tensor, name in changed or None in changed) for name, tensor in _uses(operators, names)}
     run = Run(model, {name: each.start(real=False) for name, each in state.items()})
-    for index in {each.options["init_subgraph_index"] for each in operators if each.name == "CALL_ONCE"}:
+    for index in starts:
         run.call(index, ())
     if len(run.state) > len(state):
         raise StropError("It sets a variable through a handle that the same subgraph did not make.")
@@ -54,14 +59,17 @@ def _takes_sequences(operator: Operator) -> bool:
     return x is not None and (len(x.signature) != 3 or x.signature[not operator.options.get("time_major")] != 1)
 
 
-def _assignments(operators: list[Operator]) -> Iterator[tuple[str, Tensor]]:
-    """Each resource variable's name, with a tensor that has its type."""
-    names = {
+def _handles(operators: list[Operator]) -> dict[Tensor | None, str]:
+    return {
         y: resource_name(each.options.get("container"), each.options.get("shared_name"))
         for each in operators
         if each.name == "VAR_HANDLE"
         for y in each.outputs
     }
+
+
+def _uses(operators: list[Operator], names: dict[Tensor | None, str]) -> Iterator[tuple[str, Tensor]]:
+    """Each resource variable's name, with a tensor that has its type."""
     for operator in operators:
         if operator.name in ("ASSIGN_VARIABLE", "READ_VARIABLE") and operator.inputs[0] in names:
             tensors = operator.outputs if operator.name == "READ_VARIABLE" else operator.inputs[1:]

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from strop.formats.tflite.integers.call import Call, kernel
-from strop.formats.tflite.integers.fixed import look_up, multiplier_of, scaled, shifted, times, top_half
+from strop.formats.tflite.integers.fixed import interpolated, look_up, multiplier_of, scaled, shifted, times, top_half
 from strop.graph import ops
 from strop.graph.core import Graph, Value
-from strop.graph.types import Array
+from strop.graph.quantization import round_away
+from strop.graph.types import FLOAT32, INT32, Array
 
 _RANGES = {"RELU": (0, np.inf), "RELU6": (0, 6), "RELU_N1_TO_1": (-1, 1), "RELU_0_TO_1": (0, 1)}
 
@@ -27,7 +28,9 @@ def add(call: Call) -> Sequence[Value]:
 
 @kernel("MUL")
 def multiply(call: Call) -> Sequence[Value]:
-    return call.finish(scaled(call.steps(0) * call.steps(1), call.scale(0) * call.scale(1) / call.out.scale))
+    return call.finish(
+        scaled(call.steps(0) * call.steps(1), np.float64(call.scale(0)) * call.scale(1) / call.out.scale)
+    )
 
 
 @kernel(*_RANGES)
@@ -60,12 +63,20 @@ def _every_code(call: Call) -> Array:
 
 @kernel("ELU", "EXP", "GELU", "LOG", "LOGISTIC", "TANH")
 def by_table(call: Call) -> Sequence[Value] | None:
-    """A function of 8 bits is a table, which gives the same codes on every backend."""
-    x, grid = call.operand(0)
-    if x.dtype.itemsize > 1:
+    """A function of 8 bits is a table, which gives the same codes on every backend. One of 16 is interpolated."""
+    (x, grid), out = call.operand(0), call.out
+
+    def function(reals: Array) -> Array:
+        return Graph([], call.apply([ops.constant(reals, FLOAT32)])).evaluate()[0]
+
+    if x.dtype.itemsize == 1:
+        steps = round_away(ops.constant(function(grid.decode(_every_code(call))) * (1 / out.scale)))
+        (table,) = Graph([], call.finish(ops.clip(steps, -256, 256))).evaluate()
+        return [look_up(table, x, grid.low)]
+    if call.name in ("LOGISTIC", "TANH"):
         return None
-    (real,) = Graph([], call.apply([ops.constant(grid.decode(_every_code(call)))])).evaluate()
-    return [look_up(call.out.encode(real), x, grid.low)]
+    low, high = (float(grid.decode(np.array(end))) for end in (grid.low, grid.high))
+    return [interpolated(lambda t: function(t) / (out.scale * 65535 / 2), low, high, x.astype(INT32)).astype(out.dtype)]
 
 
 @kernel("HARD_SWISH")

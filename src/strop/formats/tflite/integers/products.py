@@ -101,7 +101,7 @@ def dynamic_range_layer(call: Call) -> Sequence[Value] | None:
     else:
         flat = call.name == "FULLY_CONNECTED" and not call.options.get("keep_num_dims")
         rows = x.reshape(-1, w.shape[-1]) if flat else x
-        asymmetric = call.options.get("asymmetric_quantize_inputs") or grid.scale.size > 1
+        asymmetric = call.options.get("asymmetric_quantize_inputs", False)
         codes, scale, zero = measured_codes(rows, (-1,), asymmetric)
         ones = ops.full((*[1] * (rows.ndim - 1), rows.shape[-1]), 1, np.int8)
     total = _sum_of_products(call, (codes, 0), (w, 0))

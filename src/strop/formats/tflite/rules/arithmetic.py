@@ -15,20 +15,20 @@ from strop.graph.elementwise import Bitcast
 from strop.graph.types import FLOAT32, INT32
 
 
-def _sign(x: Value) -> Value:
+def sign(x: Value) -> Value:
     return (x > 0).astype(x.dtype) - (x < 0).astype(x.dtype)
 
 
-def _floor_mod(a: Value, b: Value) -> Value:
+def floor_mod(a: Value, b: Value) -> Value:
     rest = ops.fmod(a, b)
     return ops.where(~ops.equal(rest, 0) & ((rest < 0) ^ (b < 0)), rest + b, rest)
 
 
-def _floor_div(a: Value, b: Value) -> Value:
-    return ops.floor(a / b) if a.dtype.kind == "f" else (a - _floor_mod(a, b)) / b
+def floor_div(a: Value, b: Value) -> Value:
+    return ops.floor(a / b) if a.dtype.kind == "f" else (a - floor_mod(a, b)) / b
 
 
-def _squared_difference(a: Value, b: Value) -> Value:
+def squared_difference(a: Value, b: Value) -> Value:
     difference = a - b
     return difference * difference
 
@@ -45,7 +45,7 @@ _UNARY: dict[str, Callable[[Value], Value]] = {
     "NEG": ops.negative,
     "ROUND": ops.round,
     "RSQRT": lambda x: 1 / ops.sqrt(x),
-    "SIGN": _sign,
+    "SIGN": sign,
     "SIN": ops.sin,
     "SQRT": ops.sqrt,
     "SQUARE": lambda x: x * x,
@@ -64,8 +64,8 @@ _BINARY: dict[str, Callable[[Value, Value], Value]] = {
     "ATAN2": ops.atan2,
     "BITWISE_XOR": ops.bitwise_xor,
     "EQUAL": ops.equal,
-    "FLOOR_DIV": _floor_div,
-    "FLOOR_MOD": _floor_mod,
+    "FLOOR_DIV": floor_div,
+    "FLOOR_MOD": floor_mod,
     "GREATER": lambda a, b: a > b,
     "GREATER_EQUAL": lambda a, b: a >= b,
     "LESS": ops.less,
@@ -76,7 +76,7 @@ _BINARY: dict[str, Callable[[Value, Value], Value]] = {
     "MINIMUM": ops.minimum,
     "NOT_EQUAL": lambda a, b: ~ops.equal(a, b),
     "RIGHT_SHIFT": ops.shift_right,
-    "SQUARED_DIFFERENCE": _squared_difference,
+    "SQUARED_DIFFERENCE": squared_difference,
 }
 
 

@@ -3,8 +3,6 @@
 State is threaded through branches and loops as further values, so that the graph stays free of side effects.
 """
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Sequence
 from contextlib import suppress
@@ -26,7 +24,7 @@ MOST_UNROLLED = 1 << 12
 
 
 @tflite_rule("CALL")
-def call(*inputs: Value, subgraph: int, run: Run) -> Values:
+def call(*inputs: Value, subgraph: int, run: "Run") -> Values:
     return run.call(subgraph, inputs)
 
 
@@ -34,7 +32,7 @@ def call(*inputs: Value, subgraph: int, run: Run) -> Values:
 def composite(
     *inputs: Value,
     decomposition_subgraph_index: int,
-    run: Run,
+    run: "Run",
     name: bytes,
     composite_attributes: object,
     version: int,
@@ -54,12 +52,12 @@ def resource_name(container: bytes | None, shared_name: bytes | None) -> str:
 
 
 @tflite_rule("VAR_HANDLE")
-def variable_handle(*, run: Run, container: bytes | None = None, shared_name: bytes | None = None) -> Value:
+def variable_handle(*, run: "Run", container: bytes | None = None, shared_name: bytes | None = None) -> Value:
     return ops.constant(run.handle(resource_name(container, shared_name)), INT32)
 
 
 @tflite_rule("READ_VARIABLE")
-def read_variable(handle: Value, *, run: Run) -> Value:
+def read_variable(handle: Value, *, run: "Run") -> Value:
     name = run.resources[contents(handle).item()]
     if name not in run.state:
         raise StropError(f"The variable {name!r} is read before anything is assigned to it.")
@@ -67,12 +65,12 @@ def read_variable(handle: Value, *, run: Run) -> Value:
 
 
 @tflite_rule("ASSIGN_VARIABLE")
-def assign_variable(handle: Value, value: Setting, *, run: Run) -> Values:
+def assign_variable(handle: Value, value: Setting, *, run: "Run") -> Values:
     run.state[run.resources[contents(handle).item()]] = value
     return ()
 
 
-def _with_state(run: Run, index: int, values: Sequence[Value]) -> Values:
+def _with_state(run: "Run", index: int, values: Sequence[Value]) -> Values:
     """A subgraph as a pure function, whose inputs and outputs end with the state."""
     before, cut = run.state, len(values) - len(run.state)
     run.state = dict(zip(before, values[cut:], strict=True))
@@ -82,14 +80,14 @@ def _with_state(run: Run, index: int, values: Sequence[Value]) -> Values:
         run.state = before
 
 
-def _keep_state(run: Run, values: Sequence[Value]) -> Values:
+def _keep_state(run: "Run", values: Sequence[Value]) -> Values:
     cut = len(values) - len(run.state)
     run.state = dict(zip(run.state, values[cut:], strict=True))
     return tuple(values[:cut])
 
 
 @tflite_rule("IF")
-def branch(flag: Value, *inputs: Value, then_subgraph_index: int, else_subgraph_index: int, run: Run) -> Values:
+def branch(flag: Value, *inputs: Value, then_subgraph_index: int, else_subgraph_index: int, run: "Run") -> Values:
     values = [*inputs, *run.state.values()]
     # Branches whose shapes differ, or depend on data, leave the runtime to find out which one is taken.
     with suppress(ContentsNeeded, ShapeError), answering(None):
@@ -103,7 +101,7 @@ def branch(flag: Value, *inputs: Value, then_subgraph_index: int, else_subgraph_
 
 
 @tflite_rule("WHILE")
-def loop(*inputs: Value, cond_subgraph_index: int, body_subgraph_index: int, run: Run) -> Values:
+def loop(*inputs: Value, cond_subgraph_index: int, body_subgraph_index: int, run: "Run") -> Values:
     """A scan if a counter decides the number of steps, else a while loop. If shapes change, it is unrolled."""
     with suppress(ContentsNeeded, ShapeError), answering(None):
         values = [*inputs, *run.state.values()]
@@ -115,7 +113,7 @@ def loop(*inputs: Value, cond_subgraph_index: int, body_subgraph_index: int, run
     raise UnsupportedError(f"Its shapes change from step to step, and it takes more than {MOST_UNROLLED} steps.")
 
 
-def _rolled(run: Run, condition: int, body: int, values: Sequence[Value]) -> Sequence[Value]:
+def _rolled(run: "Run", condition: int, body: int, values: Sequence[Value]) -> Sequence[Value]:
     # What the body hands on untouched stays outside, where its contents may be known: a bound, a handle.
     subgraph = run.subgraph(body)
     pairs = zip(subgraph.inputs, subgraph.outputs, strict=True)

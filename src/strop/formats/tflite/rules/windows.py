@@ -117,7 +117,7 @@ def transpose_conv_bias(x: Value, filters: Value, bias: Value, *, padding: int, 
     """MediaPipe's form works the size of the result out for itself."""
     size, strides = filters.shape[1:3], (stride_h, stride_w)
     axes = zip(x.shape[1:3], size, strides, strict=True)
-    space = [(n - 1) * s + k - (max(0, k - (n - 1) % s - 1) if padding == SAME else 0) for n, k, s in axes]
+    space = [n * s if padding == SAME else (n - 1) * s + k for n, k, s in axes]
     window = window_over(space, size, padding, strides)
     return ops.conv_transpose(x, filters.transpose(1, 2, 0, 3), window, space) + bias
 
