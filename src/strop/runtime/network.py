@@ -80,6 +80,10 @@ class Network:
         self.attempt = program.attempt
         return program(*arrays)
 
+    def program(self, shapes: tuple[Shape, ...]) -> Executable:
+        """What `run` calls for inputs of these shapes."""
+        return self.programs.get(shapes, self._program, shapes)
+
     def graph(self, types: Sequence[TensorType]) -> Graph:
         key = (settled_revision(self.file.quantization), *types)
         return self._graphs.get(key, lambda: recognise(simplify(self._importer(types))))
