@@ -39,8 +39,9 @@ def convert(model_path: Path, output: Path, shapes: dict[str, list[int]], as_jso
     from strop.cli import display
 
     require_destination(output, sparing=[model_path])
-    strop.load(model_path).save(output, shapes=shapes)
-    written = strop.load(output)
+    # Nothing is run, so no code generator is needed.
+    strop.load(model_path, backends=["reference"]).save(output, shapes=shapes)
+    written = strop.load(output, backends=["reference"])
     ends = {
         role: [{"name": name, "dtype": str(dtype), "shape": shape} for name, dtype, shape in tensors]
         for role, tensors in (("inputs", written.inputs), ("outputs", written.outputs))

@@ -8,7 +8,9 @@ import numpy as np
 
 from strop.formats.quantized import Quantization
 from strop.graph import ops
+from strop.graph.composites import Clip
 from strop.graph.core import Graph, Node, Value, Values, Variable
+from strop.graph.movement import Assemble
 from strop.graph.quantization import Dequantize, FakeQuantize, Quantize, behind_views
 from strop.graph.scan import Scan
 
@@ -34,7 +36,9 @@ def between_codes(graph: Graph, quantization: Quantization) -> Graph:
             return dataclasses.replace(primitive, body=primitive.body.rewrite(rule)).apply(*operands)
         if isinstance(primitive, FakeQuantize):
             is_weight = behind_views(operands[0]) in rounded
-            return operands[0] if is_weight else _through_codes(primitive.low, primitive.high, *operands)
+            return operands[0] if is_weight else _snapped(primitive.low, primitive.high, *operands)
+        if isinstance(primitive, Assemble) and primitive.fill == 0 and (grid := _common_grid(operands)):
+            return _through_codes(*grid[:2], primitive(*operands), *map(ops.constant, grid[2:]))
         if isinstance(primitive, Dequantize) and operands[0] in graph.inputs and operands[0].dtype == _INT8:
             return _through_codes(-128, 127, primitive(*operands), *operands[1:])
         return None
@@ -44,6 +48,30 @@ def between_codes(graph: Graph, quantization: Quantization) -> Graph:
         rounding = Quantize(grid.dtype, grid.low, grid.high)
         outputs[at] = _codes_of(outputs[at], rounding, *grid.operands()) or rounding(outputs[at], *grid.operands())
     return Graph(graph.inputs, outputs)
+
+
+def _snapped(low: int, high: int, x: Value, scale: Value, zero: Value) -> Value | None:
+    """ONNX Runtime runs a layer on integers only if nothing but a plain ReLU lies between it and its Quantize."""
+    clip = x.node.primitive
+    if isinstance(clip, Clip) and scale.scalar is not None and zero.scalar is not None:
+        least, most = np.rint(np.array([clip.low, clip.high]) / scale.scalar) + zero.scalar
+        if least > low or most < high:
+            x = clip(_through_codes(low, high, *x.node.inputs, scale, zero) or x)
+        elif clip.high < np.inf:
+            (x,) = x.node.inputs
+    return _through_codes(low, high, x, scale, zero)
+
+
+def _common_grid(parts: Values) -> tuple[int, int, float, float] | None:
+    """The range, scale and zero point, if all the parts come from codes that have the same."""
+    grids = set()
+    for part in parts:
+        source = behind_views(part).node
+        if not isinstance(source.primitive, Dequantize) or not isinstance(source.inputs[0].node.primitive, Quantize):
+            return None
+        rounding = source.inputs[0].node.primitive
+        grids.add((rounding.low, rounding.high, source.inputs[1].scalar, source.inputs[2].scalar))
+    return grids.pop() if len(grids) == 1 and None not in next(iter(grids)) else None
 
 
 def _through_codes(low: int, high: int, x: Value, scale: Value, zero: Value) -> Value | None:

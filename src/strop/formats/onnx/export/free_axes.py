@@ -14,7 +14,7 @@ import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto, helper
 
 from strop.errors import UnsupportedError
-from strop.formats.onnx.export.draft import Draft
+from strop.formats.onnx.export.drafts import Draft
 from strop.formats.writing.passes import Names
 from strop.graph.types import INT64, Array
 

@@ -8,6 +8,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
 
 from strop.errors import StropError
@@ -49,7 +50,7 @@ class Draft:
         """Past 2 GB the weights go to a data file beside the model."""
         model, outside = self._filled()
         if outside:
-            ExternalData(path).save(model, outside, path)
+            ExternalData(path).save(model, ((tensor, np.ascontiguousarray(x)) for tensor, x in outside), path)
         else:
             with atomic_write(path) as file:
                 file.write(model.SerializeToString())
@@ -98,7 +99,7 @@ def draft(graph: Graph, inputs: Sequence[str] = (), outputs: Sequence[str] = ())
     model = helper.make_model_gen_version(
         main, opset_imports=opsets, producer_name="strop", producer_version=version("strop")
     )
-    return Draft(model, writer.tensors)
+    return Draft(model, {name: array for name, array in writer.tensors.items() if name in writer.read})
 
 
 def _numbered(stem: str, values: Sequence[Value]) -> list[str]:
@@ -114,6 +115,7 @@ class _Writer:
 
     def __init__(self, names: Names) -> None:
         self.tensors: dict[str, Array] = {}
+        self.read: set[str] = set()
         self.opset = OPSET
         self._name = names.fresh
         self._storage = Storage()
@@ -136,6 +138,7 @@ class _Writer:
         for y, name in zip(graph.outputs, outputs, strict=True):
             if names[y] != name:
                 protos.append(helper.make_node("Identity", [names[y]], [name], self._name("Identity")))
+        self.read.update(name for proto in protos for name in proto.input)
         return protos
 
     def _tensor(self, value: Value, source: Stored | Constant) -> str:
@@ -144,8 +147,23 @@ class _Writer:
             self.tensors[name] = source.array
         return self._tensor_names[value]
 
+    def _copy(self, name: str, wanted: str) -> str:
+        if name not in self.tensors:
+            return name
+        own = self._name(wanted)
+        self.tensors[own] = self.tensors[name]
+        return own
+
     def _operator(self, node: Node, operands: list[str]) -> tuple[str, list[str], Mapping[str, Any]]:
         match node.primitive:
+            case Call("DequantizeLinear" as operator, _, options) if operands[0] in self.tensors:
+                # A weight's own scale is free to follow it in training, and ONNX Runtime rewrites its zero point.
+                settings = zip(operands[1:], ("scale", "zero_point"), strict=True)
+                return (
+                    operator,
+                    [operands[0], *(self._copy(x, f"{operands[0]}_{role}") for x, role in settings)],
+                    options,
+                )
             case Call(operator, _, options):
                 return operator, operands, options
             case Cond(then, otherwise):
