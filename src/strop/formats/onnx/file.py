@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,7 +11,7 @@ from onnx import ModelProto
 from strop.compiler.integers import use_integers
 from strop.compiler.reals import use_reals
 from strop.errors import UnsupportedError, within
-from strop.formats.base import ModelFile
+from strop.formats.base import ModelFile, standing_in
 from strop.formats.common.halves import widen_array
 from strop.formats.head import find_head
 from strop.formats.onnx.blocks import Block, Build
@@ -113,6 +114,17 @@ class OnnxFile(ModelFile):
     def named_values(self, types: Sequence[TensorType]) -> tuple[Graph, dict[str, Value]]:
         """The main graph, and each of its tensors by name."""
         return self._contents.current().build(types)
+
+    def values_by_name(self, given: Mapping[str, Value]) -> dict[str, Value]:
+        contents = self._contents.current()
+        build = Build({name: standing_in(given, name, x) for name, x in contents.stored.items()})
+        inputs = (edge.enter(given[edge.info.name]) for edge in contents.inputs)
+        values = replace(contents.main, steps=()).build(build, {}, *inputs)
+        for step in contents.main.steps:
+            step.build(values, build)
+            values |= {y: standing_in(given, y, x) for y in step.outputs if isinstance(x := values.get(y), Value)}
+        outputs = {edge.info.name: edge.leave(values[edge.info.name]) for edge in contents.outputs}
+        return {name: x for name, x in values.items() if isinstance(x, Value)} | outputs
 
     @property
     def data_files(self) -> set[Path]:
