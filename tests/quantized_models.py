@@ -3,10 +3,23 @@
 import logging
 
 import numpy as np
+import onnxruntime
 from onnx_models import floats, ints, make_model, node, normal, write
 from onnxruntime import quantization as ort
 
 CLASSES = 4
+# On x86 without VNNI, ONNX Runtime's products of uint8 and int8 overflow unless the weights have 7 bits.
+FORMS = {
+    "qdq": ("QDQ", "QUInt8", "QUInt8", {}),
+    "qdq channels": ("QDQ", "QInt8", "QInt8", {"per_channel": True, "reduce_range": True}),
+    "qdq 16 bits": ("QDQ", "QInt16", "QInt16", {}),
+    "qdq 4-bit weights": ("QDQ", "QUInt8", "QInt4", {}),
+    "qdq float weights": ("QDQ", "QUInt8", "QUInt8", {"extra_options": {"AddQDQPairToWeight": True}}),
+    "operators": ("QOperator", "QUInt8", "QUInt8", {}),
+    "operators channels": ("QOperator", "QInt8", "QInt8", {"per_channel": True, "reduce_range": True}),
+    "dynamic": (None, None, "QUInt8", {}),
+    "dynamic channels": (None, None, "QInt8", {"per_channel": True, "reduce_range": True}),
+}
 
 
 def pictures(count, seed=0):
@@ -67,3 +80,18 @@ def dynamically(path, weights="QUInt8", **options):
     ort.quantize_dynamic(path, path.with_name("dynamic.onnx"), weight_type=ort.QuantType[weights], **options)
     logging.disable(logging.NOTSET)
     return path.with_name("dynamic.onnx")
+
+
+def quantized(path, name):
+    form, activations, weights, options = FORMS[name]
+    return statically(path, form, activations, weights, **options) if form else dynamically(path, weights, **options)
+
+
+def optimized(path):
+    """The file that ONNX Runtime saves after fusing its nodes."""
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    options.optimized_model_filepath = str(path.with_name("optimized.onnx"))
+    options.log_severity_level = 4
+    onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+    return path.with_name("optimized.onnx")

@@ -53,16 +53,20 @@ def test_requantize_is_exact(twice):
     assert evaluate(Requantize(twice), totals, multipliers, shifts).tolist() == expected
 
 
+@pytest.mark.parametrize("sign", [-1, 1])
 @pytest.mark.parametrize("zero", [-128, -7, 0])
-def test_the_gradient_of_an_activation_is_its_slope_across_whole_steps(zero):
+def test_the_gradient_of_an_activation_is_its_slope_across_whole_steps(zero, sign):
     def snap(x):
-        return FakeQuantize(-128, 127)(x, ops.constant(0.25), ops.constant(float(zero)))
+        return sign * FakeQuantize(-128, 127)(x, ops.constant(0.25), ops.constant(float(zero)))
 
     x = np.random.default_rng(0).uniform(-70, 70, 2000).astype(np.float32)
     across = (evaluate(snap, x + 0.25) - evaluate(snap, x - 0.25)) / 0.5
-    assert {0, 1} <= set(across)
+    assert {0, sign} <= set(across)
     # The ends of the range show half a slope, and count as cut off, as a ReLU's 0 does.
-    np.testing.assert_array_equal(slope(snap, x), across == 1)
+    passes = across == sign
+    if zero > -128:  # it is no ReLU, so descent may lead back inside
+        passes |= np.sign(x) == sign
+    np.testing.assert_array_equal(slope(snap, x), sign * passes)
 
 
 def test_a_weight_can_leave_the_end_of_its_range():

@@ -16,7 +16,7 @@ import numpy as np
 
 from strop.errors import StropError
 from strop.graph import ops
-from strop.graph.core import Graph, Value, Variable, trace
+from strop.graph.core import Graph, Value, Variable, changed, trace
 from strop.graph.quantization import Dequantize, FakeQuantize, Quantize
 from strop.graph.types import FLOAT32, FLOAT64, Array, DType, TensorType, type_of
 
@@ -267,6 +267,7 @@ class Quantization:
     def widen(self, grid: Grid, factor: float) -> None:
         grid.widen(factor)
         self._widened = True
+        changed([])  # running programs must look again
 
     @property
     def _versions(self) -> int:

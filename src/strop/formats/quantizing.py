@@ -17,7 +17,7 @@ import numpy as np
 from strop.errors import StropError
 from strop.formats.quantized import Grid, scale_for_bias
 from strop.graph.core import Graph, Value
-from strop.graph.types import Array, TensorType
+from strop.graph.types import Array, DType, TensorType
 
 # Below this, a weight's scales and the operator that applies them take about as much room as is saved.
 FEWEST_ELEMENTS = 256
@@ -60,6 +60,7 @@ class Quantizer(ABC):
     """One float file on its way to int8."""
 
     operations: Sequence[Operation]  # producers before consumers
+    activations: DType
 
     @abstractmethod
     def named_values(self, types: Sequence[TensorType]) -> tuple[Graph, Mapping[str, Value]]:
@@ -97,7 +98,7 @@ def layer_grids(layer: Operation, source: Grid) -> tuple[Grid, Grid]:
     return grid, Grid.of(np.int32, source.scale * grid.scale.ravel())
 
 
-def plan_integers(operations: Sequence[Operation], ranges: Mapping[str, Array]) -> Plan:
+def plan_integers(operations: Sequence[Operation], ranges: Mapping[str, Array], dtype: DType) -> Plan:
     """`ranges` holds each tensor's least and greatest value on the calibration data."""
     groups = _Groups()
     coded: set[str] = set()
@@ -123,7 +124,7 @@ def plan_integers(operations: Sequence[Operation], ranges: Mapping[str, Array]) 
     groups = _Groups()
     for operation in reversed(kept):
         groups.admit(operation)
-    return Plan(set(kept), {name: groups.grid(name, ranges) for name in sorted(wanted)})
+    return Plan(set(kept), {name: groups.grid(name, ranges, dtype) for name in sorted(wanted)})
 
 
 class _Groups:
@@ -150,9 +151,10 @@ class _Groups:
             self._members[name] = first
         return True
 
-    def grid(self, name: str, ranges: Mapping[str, Array]) -> Grid:
+    def grid(self, name: str, ranges: Mapping[str, Array], dtype: DType) -> Grid:
         """It reaches every value seen. Clipping rare ones gains little at 8 bits, and they often decide the answer."""
         group = self._of(name)
         if group[0] not in self._grids:
-            self._grids[group[0]] = Grid.of(np.int8, 1, -128).fitted(np.array([ranges[each] for each in group]))
+            lopsided = Grid.of(dtype, 1, np.iinfo(dtype).min)
+            self._grids[group[0]] = lopsided.fitted(np.array([ranges[each] for each in group]))
         return self._grids[group[0]]

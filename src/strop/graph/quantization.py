@@ -71,8 +71,9 @@ class Dequantize(Rescaling):
 class FakeQuantize(Rescaling):
     """Quantize and Dequantize in one, for training. The gradient goes straight through the rounding.
 
-    It stops where an activation `saturates`: files use the ends of a range as their ReLU. A weight has to stay free
-    to leave the end of its range.
+    An activation `saturates`. A range that starts at zero is the file's ReLU, and the gradient stops at both its ends.
+    At the ends of any other range it may still lead back inside, or a clipped logit would never recover. A weight is
+    free to leave its range.
     """
 
     low: int
@@ -84,10 +85,12 @@ class FakeQuantize(Rescaling):
         return ops.minimum(ops.maximum(steps, self.low - zero), self.high - zero) * scale
 
     def gradient(self, upstream: Value, result: Value, x: Value, scale: Value, zero: Value) -> Gradients:
-        if self.saturates:
-            inside = (result > (self.low + 0.5 - zero) * scale) & (result < (self.high - 0.5 - zero) * scale)
-            upstream = ops.where(inside, upstream, 0)
-        return upstream, None, None
+        if not self.saturates:
+            return upstream, None, None
+        off_floor, off_ceiling = result > (self.low + 0.5 - zero) * scale, result < (self.high - 0.5 - zero) * scale
+        if zero.scalar is not None and zero.scalar > self.low:
+            return ops.where(ops.where(upstream > 0, off_floor, off_ceiling), upstream, 0), None, None
+        return ops.where(off_floor & off_ceiling, upstream, 0), None, None
 
 
 @dataclass(frozen=True)

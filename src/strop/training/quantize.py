@@ -59,7 +59,7 @@ def quantize(
         quantizer, plan = _quantizer(source), Plan()
         if calibration and not weights_only:
             ranges = calibrate(quantizer, calibration.calls(before), before.network.backend)
-            plan = plan_integers(quantizer.operations, ranges)
+            plan = plan_integers(quantizer.operations, ranges, quantizer.activations)
         count = quantizer.rewrite(plan)
         if not count:
             raise UnsupportedError(f"None of its layers has {FEWEST_ELEMENTS} or more stored float32 weights.")
@@ -123,7 +123,10 @@ class _Samples:
         size = declared or 1
         if (loader.count or size) < size:
             raise StropError(f"The model takes {size} samples at a time, but the data has {loader.count}.")
-        return _Samples(data if has_targets else None, replace(loader, batch_size=size, shuffle=True), most)
+        samples = _Samples(data if has_targets else None, replace(loader, batch_size=size, shuffle=True), most)
+        for arrays in itertools.islice(samples.calls(model), 1):
+            model.network.run(arrays)  # data that does not fit is refused in the model's own words
+        return samples
 
     def calls(self, model: Model) -> Iterator[list[Array]]:
         size = self.loader.batch_size

@@ -19,7 +19,7 @@ from strop.runtime.batch import Batch
 from strop.runtime.cache import building
 from strop.runtime.network import Network
 
-# A look costs one forward pass, so about 2% of the steps between two looks.
+# A look costs one forward pass, so about 2% of the steps between two looks. While grids are growing, each step has one.
 STEPS_BETWEEN_LOOKS = 16
 # A file's own range leaves a few values outside. And a network may lean on its clipping, so it gets time to adapt.
 TOLERATED, MOST_GROWTH = 1.1, 1.5
@@ -40,12 +40,13 @@ class _Watched(Executable):
     step: Executable
     watch: Callable[[], RangeWatch]
     steps_done: Callable[[], int]
+    growing: bool = False
 
     def __call__(self, *arrays: Array) -> list[Array]:
         results = self.step(*arrays)
-        if (self.steps_done() + 1) % STEPS_BETWEEN_LOOKS == 0 and np.isfinite(results[0]).all():
+        if (self.growing or self.steps_done() % STEPS_BETWEEN_LOOKS == 0) and np.isfinite(results[0]).all():
             with building:
-                self.watch().look(arrays)
+                self.growing = self.watch().look(arrays)
         return results
 
 
@@ -60,11 +61,14 @@ class RangeWatch:
             demands = batch.map(self._piece, inputs, (), batch.splits(backend.threads)[0]).stacked[0]
             self._program = backend.compile(Program(Graph(inputs, [ops.max(demands, 0)])))
 
-    def look(self, arrays: Sequence[Array]) -> None:
-        inputs = arrays[: self._inputs]
-        for grid, demand in zip(self._grids, self._program(*inputs)[0] if self._grids else (), strict=True):
-            if np.isfinite(demand) and demand > TOLERATED * grid.scale:
-                self._quantization.widen(grid, min(demand / grid.scale, MOST_GROWTH))
+    def look(self, arrays: Sequence[Array]) -> bool:
+        """Widen the grids that these inputs outgrow, and say whether there were any."""
+        demands = self._program(*arrays[: self._inputs])[0] if self._grids else ()
+        ratios = {grid: demand / grid.scale for grid, demand in zip(self._grids, demands, strict=True)}
+        outgrown = [grid for grid, ratio in ratios.items() if TOLERATED < ratio < np.inf]
+        for grid in outgrown:
+            self._quantization.widen(grid, min(ratios[grid], MOST_GROWTH))
+        return bool(outgrown)
 
     def _piece(self, outputs: Values, _: Sequence[Value]) -> Results[Value]:
         demands = self._demands(outputs)

@@ -47,6 +47,8 @@ _RESCALERS = ("Add", "AveragePool", "Concat", "GlobalAveragePool", "LeakyRelu", 
 
 
 class OnnxQuantizer(Quantizer):
+    activations = np.dtype(np.uint8)  # on x86, ONNX Runtime leaves many groups with int8 activations in floats
+
     def __init__(self, path: Path) -> None:
         self._path, self._external = path, ExternalData(path)
         self._model = _upgraded(read_model(path))
@@ -138,8 +140,10 @@ class OnnxQuantizer(Quantizer):
             return None
         if (_attribute(node, "alpha", 1), _attribute(node, "beta", 1)) != (1, 1):
             return None
-        dense = node.op_type != "Conv"
-        return Operation(Role.LAYER, node.input[:1], self._activated(node), weights, bias, may_give_floats=dense)
+        # ONNX Runtime would merge a MatMul and the Add of its bias into a Gemm, which it would then run in floats.
+        reader = self._readers.get(node.output[0])
+        floats = node.op_type == "Gemm" or (node.op_type == "MatMul" and not (reader and is_op(reader, "Add")))
+        return Operation(Role.LAYER, node.input[:1], self._activated(node), weights, bias, may_give_floats=floats)
 
     def _activated(self, node: NodeProto) -> str:
         """The result after any ReLU, so that no codes are spent on what that cuts off."""

@@ -58,6 +58,8 @@ _LAST_CLAMP = 3  # the fused activations after this one have no integer form
 class TfliteQuantizer(Quantizer):
     """Rewrites the first subgraph. Each tensor may gain an int8 twin, and what is then unread is dropped."""
 
+    activations = np.dtype(np.int8)
+
     def __init__(self, path: Path) -> None:
         self._file = TfliteFile(path)
         self._draft = self._file.draft()

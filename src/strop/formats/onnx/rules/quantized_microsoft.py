@@ -253,9 +253,9 @@ def matmul_blocks(
     codes, scales = _unpacked(packed.reshape(N, -1), bits)[:, :K], scales.reshape(N, -1)
     if zeros is None:
         zeros = ops.full(scales.shape, 1 << (bits - 1), UINT8)
-    zeros = (_unpacked(zeros.reshape(N, -1), bits) if zeros.dtype == UINT8 else zeros.reshape(N, -1))[
-        :, : scales.shape[1]
-    ]
+    elif zeros.dtype == UINT8:
+        zeros = _unpacked(zeros.reshape(N, -1), bits)[:, : scales.shape[1]]
+    zeros = zeros.reshape(N, -1)
     if groups is None:
         weights = real(codes, scales, zeros, 1, block_size)
     else:
