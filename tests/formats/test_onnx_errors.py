@@ -71,6 +71,7 @@ def test_one_error_lists_every_unsupported_operator(tmp_path):
         ([node("Concat", "x x", "y")], "attribute 'axis' is missing"),
         ([node("Conv", "x w", "y", auto_pad="SAME")], "auto_pad='SAME'.*'SAME_UPPER'"),
         ([node("Conv", "x", "y")], r"input 1 \(weights\) is missing"),
+        ([node("Det", "x", "y", axis=1)], "not a valid node"),
         ([node("Relu", "x x", "y")], "2 inputs, but takes at most 1"),
     ],
 )
@@ -113,6 +114,13 @@ def test_a_node_that_cannot_be_built_is_named(tmp_path, nodes, kind, message):
     file = open_file(write(model_of(*nodes), tmp_path))
     with pytest.raises(kind, match=rf"model\.onnx: node y_node .*{message}"):
         file.graph([type_of(X)])
+
+
+def test_probabilities_on_which_runtimes_disagree_are_refused(tmp_path):
+    model = model_of(node("SVMClassifier", "x", "label y", domain="ai.onnx.ml", prob_a=[1.0, 1.0, 1.0]))
+    model.opset_import.add(domain="ai.onnx.ml", version=1)
+    with pytest.raises(UnsupportedError, match="probability=False"):
+        open_file(write(model, tmp_path))
 
 
 def test_an_index_out_of_range_names_its_node(tmp_path):

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from onnx import NodeProto, TypeProto, checker, defs, helper, numpy_helper, shape_inference
 
-from strop.errors import StropError
+from strop.errors import StropError, UnsupportedError
 from strop.formats import limits
 from strop.formats.common.dynamic import call_with_free_shapes
 from strop.formats.onnx.tensors import dtype_of, type_proto
@@ -19,6 +19,11 @@ class ReferenceCall:
     """One node, ready to be called on arrays."""
 
     def __init__(self, node: NodeProto, schema: defs.OpSchema, opsets: Mapping[str, int], label: str) -> None:
+        if node.op_type == "SVMClassifier" and any(x.name == "prob_a" and len(x.floats) > 1 for x in node.attribute):
+            raise UnsupportedError(
+                "onnx.reference and ONNX Runtime disagree on an SVM's probabilities for more than two classes.",
+                remedy="Export it with probability=False.",
+            )
         self._node, self._schema, self._opsets, self._label = node, schema, dict(opsets), label
         self._inputs, self._outputs = list(filter(None, node.input)), list(filter(None, node.output))
         self._evaluator: Any = None
@@ -32,7 +37,7 @@ class ReferenceCall:
                 self._evaluator = ReferenceEvaluator(helper.make_graph([self._node], "node", *ends), self._opsets)  # type: ignore[arg-type]
             results = self._evaluator.run(None, dict(zip(self._inputs, map(np.array, arrays), strict=True)))
         except Exception as error:  # it reports a bad node with whatever NumPy raises
-            raise StropError(f"node {self._label}: onnx.reference cannot run it: {error}") from error
+            raise StropError(f"onnx.reference cannot run node {self._label}: {error}") from error
         return list(results)
 
     def build(self, *inputs: Value) -> Values:
