@@ -28,6 +28,11 @@ def test_python_examples(page):
     assert Path("tuned.onnx").exists()
 
 
+def test_converting():
+    exec("\n".join(blocks("docs/convert.md", "python")), {})
+    assert Path("converted.onnx").exists()
+
+
 def test_shell_examples():
     for line in "".join(blocks("docs/commands.md", "sh")).splitlines():
         program, *arguments = shlex.split(line)

@@ -141,6 +141,11 @@ def test_requantisation(twice):
     operators(lambda total: Requantize(twice)(total, *settings), (normal(99, 2) * 9999).astype(np.int32))
 
 
+def test_the_widest_unsigned_integers():
+    x, n = np.array([2**64 - 1, 2**63, 7], np.uint64), np.array([3, 0, 2], np.uint64)
+    operators(lambda x, n: (x / n, ops.shift_right(x, n)), x, n)
+
+
 def test_convolution_of_integers():
     x, filters = ((normal(*shape) * 50).astype(np.int32) for shape in [(2, 5, 5, 4), (3, 3, 2, 6)])
     assert "Conv" not in operators(lambda x, w: ops.conv(x, w, groups=2), x, filters)

@@ -56,22 +56,24 @@ def save(network: Network, path: Path, shapes: Shapes, state: Sequence[str] = ()
 
 def save_tflite(network: Network, path: Path, shapes: Shapes) -> None:
     from strop.formats.tflite.export import save_graph
+    from strop.formats.tflite.metadata import annotated
 
     if network.file.quantization:
         raise UnsupportedError("Only float models are written as TFLite.", remedy="Convert the float original.")
-    save_graph(_graph(network, _fixed(network, shapes)), path, network.inputs.names, network.outputs.names)
+    archive = annotated(None, [], network.file.labels, network.file.preprocessing)
+    save_graph(_graph(network, _fixed(network, shapes)), path, network.inputs.names, network.outputs.names, archive)
 
 
 def save_onnx(network: Network, path: Path, shapes: Shapes, state: Sequence[str] = ()) -> None:
     """The parts of the model's `state` that are named become further inputs and outputs."""
-    from strop.formats.onnx.file import write_labels
+    from strop.formats.onnx.file import write_annotations
     from strop.formats.onnx.normalization import write_normalization
 
     file = network.file
     if file.quantization:
         network = Network(file, network.backend, lambda types: _on_codes(file, file.real_graph(types)))
     result = _streaming_draft(network, shapes, state) if state else _onnx_draft(network, shapes)
-    write_labels(result.model, file.labels)
+    write_annotations(result.model, file.labels, file.preprocessing)
     write_normalization(result.model, file.inputs, file.normalization)
     result.save(path)
 
@@ -198,7 +200,10 @@ def _stacks_samples(network: Network, example: Sequence[Shape]) -> bool:
     found = network.sample_axes(example)
     if found.declared not in (1, None) or found.axes == (None,) * len(example):
         return False
-    one, two = (_graph(network, _with_samples(example, found.axes, samples)) for samples in (1, 2))
+    try:
+        one, two = (_graph(network, _with_samples(example, found.axes, samples)) for samples in (1, 2))
+    except ShapeError:
+        return False
     same_ranks = [y.ndim for y in one.outputs] == [y.ndim for y in two.outputs]
     detects = any(isinstance(node.primitive, Host) for node in one.nodes)  # which takes one picture at a time
     return same_ranks and not detects and network.batch([x.shape for x in two.inputs]).independent

@@ -38,7 +38,8 @@ def between_codes(graph: Graph, quantization: Quantization) -> Graph:
             is_weight = behind_views(operands[0]) in rounded
             return operands[0] if is_weight else _snapped(primitive.low, primitive.high, *operands)
         if isinstance(primitive, Assemble) and primitive.fill == 0 and (grid := _common_grid(operands)):
-            return _through_codes(*grid[:2], primitive(*operands), *map(ops.constant, grid[2:]))
+            low, high, scale, zero = grid
+            return _through_codes(low, high, primitive(*operands), ops.constant(scale), ops.constant(zero))
         if isinstance(primitive, Dequantize) and operands[0] in graph.inputs and operands[0].dtype == _INT8:
             return _through_codes(-128, 127, primitive(*operands), *operands[1:])
         return None

@@ -88,7 +88,7 @@ def _tap(term: Value) -> tuple[Value, int, Array, Array] | None:
     if not factors or not isinstance(gather := factors[0].node.primitive, Gather):
         return None
     table, indices = factors[0].node.inputs
-    positions, weights = (x and x.known for x in (along(each, [gather.axis]) for each in (indices, factors[1])))
+    positions, weights = (x.known if (x := along(each, [gather.axis])) else None for each in (indices, factors[1]))
     return None if positions is None or weights is None else (table, gather.axis, positions, weights)
 
 

@@ -52,7 +52,10 @@ class Storage:
             return Graph([source], [x])(self._originals[variable])[0]
         stored = original = Stored(variable.name, Graph([], [x]).evaluate()[0])()
         for node in views:
-            (original,) = node.primitive.gradient(original, *node.outputs, *node.inputs)  # which undoes a view
+            view, shape = node.primitive, node.inputs[0].shape
+            if isinstance(view, Transpose):
+                original = ops.transpose(original, np.argsort(view.order).tolist())
+            original = ops.reshape(original, shape)
         self._originals[variable] = original
         return stored
 

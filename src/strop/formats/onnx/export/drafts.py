@@ -8,7 +8,6 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Literal
 
-import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
 
 from strop.errors import StropError
@@ -50,7 +49,7 @@ class Draft:
         """Past 2 GB the weights go to a data file beside the model."""
         model, outside = self._filled()
         if outside:
-            ExternalData(path).save(model, ((tensor, np.ascontiguousarray(x)) for tensor, x in outside), path)
+            ExternalData(path).save(model, ((tensor, x.tobytes()) for tensor, x in outside), path)
         else:
             with atomic_write(path) as file:
                 file.write(model.SerializeToString())
@@ -158,12 +157,7 @@ class _Writer:
         match node.primitive:
             case Call("DequantizeLinear" as operator, _, options) if operands[0] in self.tensors:
                 # A weight's own scale is free to follow it in training, and ONNX Runtime rewrites its zero point.
-                settings = zip(operands[1:], ("scale", "zero_point"), strict=True)
-                return (
-                    operator,
-                    [operands[0], *(self._copy(x, f"{operands[0]}_{role}") for x, role in settings)],
-                    options,
-                )
+                return operator, [operands[0], *map(self._copy, operands[1:], ("scale", "zero_point"))], options
             case Call(operator, _, options):
                 return operator, operands, options
             case Cond(then, otherwise):
@@ -184,8 +178,8 @@ class _Writer:
         """Its last inputs are the `outer` tensors. Lengths are left open, since they may follow a free axis."""
         own = graph.inputs[: len(graph.inputs) - len(outer)]
         inputs, outputs = [self._name("given") for _ in own], [self._name("result") for _ in graph.outputs]
-        ends = (
+        takes, gives = (
             [_info(name, x.dtype, [None] * x.ndim) for name, x in zip(names, values, strict=True)]
             for names, values in ((inputs, own), (outputs, graph.outputs))
         )
-        return helper.make_graph(self.nodes(graph, [*inputs, *outer], outputs), self._name("body"), *ends)
+        return helper.make_graph(self.nodes(graph, [*inputs, *outer], outputs), self._name("body"), takes, gives)

@@ -63,7 +63,8 @@ def elementwise(name: str, *operands: Value) -> Value:
         return broadcasting(f"Bitwise{_LOGIC[name]}", dtype, *operands)
     if name in _SPELLED_OUT:
         return _SPELLED_OUT[name](*operands)
-    if (wide := arithmetic_type(dtype)) != dtype:
+    wide = INT64 if (name, dtype) == ("where", UINT64) else arithmetic_type(dtype)
+    if wide != dtype:
         widened = [x if (name, at) == ("where", 0) else x.astype(wide) for at, x in enumerate(operands)]
         return elementwise(name, *widened).astype(result)
     if name == "fmod":

@@ -20,7 +20,11 @@ from strop.graph.window import Conv, ConvFilterGradient, ConvTranspose, Pool, Wi
 
 SAME, VALID = 0, 1
 # Each range that an operator can clamp its result to: the option's number, and the operator that does only that.
-CLAMPS = {(0, math.inf): (1, "RELU"), (-1, 1): (2, "RELU_N1_TO_1"), (0, 6): (3, "RELU6")}
+CLAMPS: dict[tuple[float, float], tuple[int, str]] = {
+    (0, math.inf): (1, "RELU"),
+    (-1, 1): (2, "RELU_N1_TO_1"),
+    (0, 6): (3, "RELU6"),
+}
 _BIASES = {"FULLY_CONNECTED": 2, "CONV_2D": 2, "DEPTHWISE_CONV_2D": 2, "TRANSPOSE_CONV": 3}
 
 
@@ -46,7 +50,7 @@ def layer_rule(node: Node, operands: Values) -> Value | None:
         case ConvFilterGradient():
             return lowerings.filter_gradient_by_conv(primitive, *operands)
         case AveragePool(window) if window.dilations == (1, 1) and _scheme(window, operands[0].shape) is not None:
-            return _pool("AVERAGE_POOL_2D", result, *operands, window)
+            return _pool("AVERAGE_POOL_2D", result, operands[0], window)
         case AveragePool():
             return primitive.decompose(*operands)
         case Pool("maximum", window) if window.dilations == (1, 1):

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from strop.formats.tflite.archive import Archive
 from strop.formats.tflite.container import write_model
 from strop.formats.tflite.export.operators import TFLITE
 from strop.formats.tflite.schema import Table, generated
@@ -32,7 +33,9 @@ _VERSIONS = {"DEPTHWISE_CONV_2D": 2, "BROADCAST_TO": 2}
 _LAST_OLD_CODE = 127
 
 
-def save_graph(graph: Graph, path: Path, inputs: Sequence[str], outputs: Sequence[str]) -> None:
+def save_graph(
+    graph: Graph, path: Path, inputs: Sequence[str], outputs: Sequence[str], archive: Archive | None = None
+) -> None:
     """Write the graph, with these names for its inputs and outputs, and the variables as they are now."""
     writer = _Writer(Names([*inputs, *outputs]))
     main = writer.model.subgraphs[writer.subgraph(graph, inputs, outputs)]
@@ -46,6 +49,8 @@ def save_graph(graph: Graph, path: Path, inputs: Sequence[str], outputs: Sequenc
             writer.model.buffers[at].offset = 2  # anything past 1 puts it after the flatbuffer
     with atomic_write(path) as file:
         write_model(file, writer.model, writer.data, b"TFL3")
+        if archive:
+            archive.append_to(file)
 
 
 def _table(kind: str, /, **fields: Any) -> Table:

@@ -98,7 +98,7 @@ def _operator(node: Node, operands: Values) -> Value | Sequence[Value] | None:
         case Assemble():
             return _assemble(primitive, result, *operands)
         case Gather(axis):
-            return _gather(*operands, axis)
+            return _gather(x, operands[1], axis)
     return None
 
 
