@@ -6,6 +6,7 @@ from onnx_models import normal
 from text_models import classifier, judge, samples, write
 
 import strop
+from strop.training import recipe
 
 
 def changed_by(model, action):
@@ -61,14 +62,13 @@ def test_the_default_recipe_calms_huge_logits_without_changing_answers(tmp_path,
     assert_array_equal(model(x).argmax(1), answers)
 
 
-def test_the_default_recipe_takes_short_steps_on_small_weights(tmp_path):
+def test_the_default_recipe_moves_each_filter_by_its_own_size(tmp_path):
     model = strop.load(classifier(tmp_path))
-    model.weights["w2"] = np.full((5, 3), 0.03 / 64)
-    before = dict(model.weights)
-    strop.Trainer(model).step(*samples(8))
+    model.weights["w2"] = np.ones((5, 1)) * [1e-3, 2e-3, 4e-3]
+    before = model.weights["w2"]
+    strop.Trainer(model, schedule="constant").step(*samples(8))
     # Adam's first step moves every element by its rate.
-    assert_allclose(abs(model.weights["w2"] - before["w2"]), 2e-3 / 64, rtol=1e-2)
-    assert_allclose(abs(model.weights["b2"] - before["b2"]), 2e-3, rtol=1e-2)
+    assert_allclose(abs(model.weights["w2"] - before), recipe.RATE * before, rtol=1e-2)
 
 
 def test_a_short_last_batch_counts_for_its_own_size(tmp_path):
@@ -126,7 +126,7 @@ def test_only_the_chosen_weights_change(tmp_path, train, expected):
     assert changed_by(model, lambda: trainer.step(*samples(4))) == expected
 
 
-@pytest.mark.parametrize("train", ["haed", "last:0", "last:x", ["w1", "w3"], [], None])
+@pytest.mark.parametrize("train", ["haed", "last:0", "last:x", ["w1", "w3"], [], "lora:0"])
 def test_a_choice_that_matches_nothing_is_refused_at_once(tmp_path, train):
     with pytest.raises(strop.StropError, match="Use 'all'"):
         strop.Trainer(strop.load(classifier(tmp_path)), train=train)
@@ -207,10 +207,10 @@ def test_data_from_files(tmp_path):
     np.savez(path, x=x, y=y)
     assert trainer.evaluate(path) == trainer.evaluate(({"x": x}, y))
     for write_it, message in [
-        (lambda: path.write_bytes(path.read_bytes()[:200]), "damaged"),
-        (lambda: path.write_text("x,y"), "not a .npz file"),
+        (lambda: path.write_bytes(path.read_bytes()[:200]), "not a zip file"),
+        (lambda: path.write_text("x,y"), "not a .npz"),
         (lambda: np.savez(path, x=x, labels=y), r"no array called 'y'; it has \['x', 'labels'\]"),
-        (lambda: np.savez(path, x=x, y=y.astype(object)), "more than numbers"),
+        (lambda: np.savez(path, x=x, y=y.astype(object)), "never unpickled"),
         (lambda: np.savez(path, x=x, y=y.astype(str)), "real numbers"),
         (lambda: np.savez(path, x=x[:0], y=y[:0]), "no samples"),
         (path.unlink, "No such file"),

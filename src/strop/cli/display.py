@@ -16,7 +16,7 @@ from rich.table import Column, Table
 
 from strop.graph.types import Array
 from strop.runtime.tensors import show_shape
-from strop.training.trainer import Listener, Progress
+from strop.training.fitting import Listener, Progress
 
 Report = Mapping[str, Any]
 ROWS_SHOWN = 10

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import mmap
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -42,11 +42,6 @@ class Examples:
     inputs: Sequence[Column]
     targets: Sequence[Column]
     count: int
-
-    def batches(self, size: int, shuffle: np.random.Generator | None = None) -> Iterator[Array]:
-        """The rows of each batch. Every sample comes once, so the last batch may be short."""
-        order = np.arange(self.count) if shuffle is None else shuffle.permutation(self.count)
-        return (order[start : start + size] for start in range(0, self.count, size))
 
     def take(self, rows: Array) -> tuple[list[Array], list[Array]]:
         return [each.take(rows) for each in self.inputs], [each.take(rows) for each in self.targets]

@@ -54,6 +54,7 @@ class Loader:
     prefetch: int = 2
     user_data: Sequence[Any] | None = None
     rows: Array | None = field(default=None, repr=False)
+    renumber: Array | None = field(default=None, repr=False)  # the model's number for each of the producer's classes
     count: int | None = field(init=False)  # samples in an epoch, or None for a stream
 
     def __post_init__(self) -> None:
@@ -206,6 +207,10 @@ class Loader:
             self.augment.apply(inputs[0], targets, [[self.seed, _AUGMENT, epoch, row] for row in rows.tolist()])
         if self.producer.preprocessing:
             inputs = self.producer.preprocessing.finish(inputs[0])
+        if self.renumber is not None:
+            if targets[0].dtype.kind not in "iu" or targets[0].size != len(rows):
+                raise StropError("The data numbers its classes in another way than the model, and has one-hot labels.")
+            targets = [self.renumber[targets[0]], *targets[1:]]
         return Batch(inputs, targets, rows)
 
     def _require_pictures(self) -> None:

@@ -13,7 +13,8 @@ from strop.data.npz import read_arrays
 from strop.graph.types import Array
 from strop.runtime.model import load
 from strop.system.usage import peak_memory
-from strop.training.trainer import Listener, Progress, Trainer
+from strop.training.fitting import Listener, Progress
+from strop.training.trainer import Trainer
 
 MODEL = Path(__file__).with_name("clothes.onnx")
 PICTURES = Path(__file__).with_name("clothes.npz")

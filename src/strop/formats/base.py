@@ -10,7 +10,7 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
-from strop.errors import UnsupportedError
+from strop.errors import ShapeError, UnsupportedError
 from strop.formats.quantized import Quantization
 from strop.graph.core import Graph, Input, Value, Variable
 from strop.graph.types import Array, DType, TensorType
@@ -40,6 +40,9 @@ class TrainingDefaults(NamedTuple):
     epochs: int = 5
     batch_size: int = 32
     train: str | Sequence[str] = "all"
+    schedule: Callable[[int, int | None], float] | None = None  # for its optimizer; see `training.schedules`
+    clip_norm: float | None = None
+    data: Callable[[], tuple[Any, Any]] | None = None  # opens what `fit` takes as data, and as validation or None
 
 
 class ModelFile(ABC):
@@ -50,6 +53,8 @@ class ModelFile(ABC):
     outputs: Sequence[TensorInfo]
     weights: dict[str, Variable]  # every stored parameter, in the file's names and layouts
     labels: list[str] | None  # the classes' names, if the file has them
+    preprocessing: str | None = None  # as JSON. `save` writes it and the labels as they are then
+    pending: Callable[[], None] | None = None  # a change that a trainer has put off until the weights are used
     quantization: Quantization | None = None
     normalization: Mapping[int, Normalization] = MappingProxyType({})  # by the input's position
     training = TrainingDefaults()
@@ -73,6 +78,23 @@ class ModelFile(ABC):
         """The files beside the model that hold some of its tensors."""
         return set()
 
+    def values_by_name(self, given: Mapping[str, Value]) -> dict[str, Value]:
+        """Each value that the file names, producers first. `given` has the inputs, and may stand in for any others.
+
+        As it stands, this knows the inputs, the weights and the outputs.
+        """
+        graph = self.graph([given[info.name].type for info in self.inputs])
+        read = {name: each.value for name, each in self.weights.items() if each.value in graph.readers}
+        sources = {info.name: x for info, x in zip(self.inputs, graph.inputs, strict=True)} | read
+        values = {name: standing_in(given, name, x) for name, x in sources.items()}
+        outputs = zip(self.outputs, Graph(sources.values(), graph.outputs)(*values.values()), strict=True)
+        return values | {info.name: standing_in(given, info.name, y) for info, y in outputs}
+
+    def catch_up(self) -> None:
+        if self.pending:
+            self.pending()
+            self.pending = None
+
     def host_calls(self) -> list[str]:
         """The nodes that run in Python instead of on a backend. They have no gradient."""
         return []
@@ -86,12 +108,25 @@ class ModelFile(ABC):
         return self.graph([x.type for x in inputs])(*inputs), state
 
     @abstractmethod
-    def replace_head(self, classes: int, labels: list[str] | None, types: Sequence[TensorType]) -> None:
-        """Give the last layer `classes` outputs and fresh weights. `types` are inputs that the model accepts."""
+    def replace_head(
+        self, classes: int, labels: list[str] | None, types: Sequence[TensorType], keep: bool = False
+    ) -> None:
+        """Give the last layer `classes` outputs and fresh weights. `types` are inputs that the model accepts.
+
+        With `keep`, the old classes come first and keep their weights.
+        """
 
     @abstractmethod
     def save(self, path: Path) -> None:
         """Write the file atomically, with the weights as they are now."""
+
+
+def standing_in(given: Mapping[str, Value], name: str, own: Value) -> Value:
+    """What `given` has in place of the file's `own` value, in the same element type; or else `own`."""
+    x = given.get(name, own)
+    if x.dtype != own.dtype and not x.dtype.kind == own.dtype.kind == "f":
+        raise ShapeError(f"{name!r} holds {own.dtype} values, but is given {x.dtype}.")
+    return x.astype(own.dtype)
 
 
 class ContentsNeeded(UnsupportedError):

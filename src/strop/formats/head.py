@@ -30,13 +30,25 @@ class Head:
     operands: dict[Value, int] = field(default_factory=dict)  # its weights, and the views through which they are read
     fills: dict[Variable, float | None] = field(default_factory=dict)  # what each weight starts from; None is random
 
-    def fresh(self, classes: int) -> dict[Variable, Array]:
-        """New contents for the head's weights: the same on every call, and drawn as PyTorch's Linear draws them."""
+    @property
+    def classes(self) -> int:
+        (result,) = self.layer.outputs
+        return result.shape[self.results[result]]
+
+    def fresh(self, classes: int, keep: bool = False) -> dict[Variable, Array]:
+        """New contents for the head's weights: the same on every call, and drawn as PyTorch's Linear draws them.
+
+        With `keep`, a new class starts as the mean of the old ones, so it changes no answer until it is trained.
+        """
         arrays = {}
         for variable, fill in self.fills.items():
             value = variable.value
             shape = replace_axis(value.shape, self.operands[value], classes)
-            if fill is None:
+            if keep:
+                old, axis = variable.read(), self.operands[value]
+                added = old.mean(axis, keepdims=True).repeat(classes - old.shape[axis], axis)
+                arrays[variable] = np.concatenate([old, added], axis)
+            elif fill is None:
                 bound = 1 / math.sqrt(math.prod(shape) // classes)
                 arrays[variable] = np.random.default_rng(0).uniform(-bound, bound, shape).astype(value.dtype)
             else:

@@ -92,6 +92,7 @@ class Package(Executed):
         self.weights = {name: weight for each in models for name, weight in each.weights.items()}
         self.memories = {f"{at}/{name}": x for at, each in enumerate(models) for name, x in each.memories.items()}
         self.labels = next((labels for end in self._exits if (labels := models[end.model].labels)), None)
+        self.preprocessing = models[self._exits[0].model].preprocessing
         found = {at: models[end.model].normalization.get(end.position) for at, end in enumerate(self._entries)}
         self.normalization = {at: each for at, each in found.items() if each}
         if not several:
@@ -134,7 +135,12 @@ class Package(Executed):
         _, results, state = self._flow(inputs, state, real)
         return [results[end] for end in self._exits], state
 
-    def replace_head(self, classes: int, labels: list[str] | None, types: Sequence[TensorType]) -> None:
+    def host_calls(self) -> list[str]:
+        return [label for each in self._models for label in each.host_calls()]
+
+    def replace_head(
+        self, classes: int, labels: list[str] | None, types: Sequence[TensorType], keep: bool = False
+    ) -> None:
         """The head is that of the model which gives the first output."""
         at = self._exits[0].model
         if any(source.model == at for source in self._sources.values()):
@@ -142,12 +148,17 @@ class Package(Executed):
         self._settle()
         state = {name: each.start(real=False) for name, each in self.memories.items()}
         given = self._flow([Input(each)() for each in types], state, real=False)[0]
-        self._models[at].replace_head(classes, labels, [given[end].type for end in sorted(given) if end.model == at])
+        own = [given[end].type for end in sorted(given) if end.model == at]
+        self._models[at].replace_head(classes, labels, own, keep)
         self._gather()
 
     def save(self, path: Path) -> None:
         """A name with no suffix, or an existing folder, gets a folder. A lone model may also be saved by itself."""
         self._settle()
+        last = self._models[self._exits[0].model]
+        last.preprocessing = self.preprocessing
+        if not any(each.labels == self.labels for each in self._models):
+            last.labels = self.labels
         if len(self._models) == 1 and path.suffix.lower() == self._models[0].container.suffix:
             return self._models[0].save(path)
         as_zip = path.suffix.lower() == ".zip" or (self.path.is_file() and path.suffix == self.path.suffix)

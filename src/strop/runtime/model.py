@@ -6,24 +6,30 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
 from pathlib import Path
-from typing import Any, get_args
+from typing import TYPE_CHECKING, Any, get_args
 
 from numpy.typing import ArrayLike
 
 from strop.backends import create_backend
 from strop.compiler.backend import Backend, Precision
-from strop.errors import StropError
+from strop.errors import StropError, within
 from strop.formats import open_file
 from strop.formats.base import ModelFile, Normalization
+from strop.formats.head import find_head
 from strop.graph.types import Array
 from strop.runtime import convert
 from strop.runtime.cache import building
 from strop.runtime.network import Network
+from strop.runtime.preprocessing import declared_preprocessing, settled_preprocessing
 from strop.runtime.settings import require_count
 from strop.runtime.state import Streams
-from strop.runtime.tensors import TensorsInfo, in_order
+from strop.runtime.tensors import TensorsInfo, in_order, show_shape
 from strop.runtime.weights import Weights
 from strop.system.cpus import usable_cpus
+
+if TYPE_CHECKING:
+    from strop.data.preprocessing import Preprocessing
+    from strop.data.settings import Setting
 
 PRECISIONS = get_args(Precision)
 
@@ -84,6 +90,30 @@ class Model:
         labels = self.network.file.labels
         return None if labels is None else list(labels)
 
+    @labels.setter
+    def labels(self, labels: Iterable[str]) -> None:
+        """Name the classes as they are. The weights do not change."""
+        names, lengths = _as_labels(labels, distinct=False), {n for each in self.outputs for n in each.shape}
+        scores = [each.shape[1:] or each.shape for each in self.outputs]
+        single = len(names) == 2 and any(set(shape) <= {1, None} for shape in scores)
+        if len(names) not in lengths and not single and not any(None in shape for shape in scores):
+            shapes = ", ".join(show_shape(each.shape) for each in self.outputs)
+            raise StropError(f"{len(names)} labels do not fit the outputs {shapes}.", remedy="Give one for each class.")
+        self.network.file.labels = names
+
+    @property
+    def preprocessing(self) -> Preprocessing | None:
+        """How a file becomes the inputs, if the model says: `model(*model.preprocessing("cat.jpg"))`. It is saved."""
+        return declared_preprocessing(self.network)
+
+    @preprocessing.setter
+    def preprocessing(self, setting: Setting) -> None:
+        self.network.file.preprocessing = None if setting is None else self.preprocessing_for(None, setting).to_json()
+
+    def preprocessing_for(self, kind: str | None, setting: Setting = None) -> Preprocessing:
+        """For "image", "sound" or "text" data, or for the kind that `setting` tells, which overrides the file."""
+        return settled_preprocessing(self.network, kind, setting)
+
     @property
     def signatures(self) -> list[str]:
         """The entry points that `load(signature=...)` can choose from."""
@@ -101,6 +131,8 @@ class Model:
 
     def __call__(self, *inputs: ArrayLike) -> Any:
         """Run on inputs in file order. Returns an array, or a tuple of them if the model has several outputs."""
+        if self.network.file.pending:
+            self._catch_up()
         outputs = self._runner.attempt(inputs) or self._runner.run(self.network.inputs.conform(inputs))
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
@@ -109,6 +141,8 @@ class Model:
         network = self.network
         if (aliases := network.file.aliases) and isinstance(inputs, Mapping) and inputs.keys() == aliases.keys():
             inputs = inputs if inputs.keys() == set(network.inputs.names) else {aliases[n]: inputs[n] for n in inputs}
+        if network.file.pending:
+            self._catch_up()
         given = tuple(in_order(inputs, network.inputs.names, "inputs"))
         outputs = self._runner.attempt(given) or self._runner.run(network.inputs.conform(given))
         return dict(zip(network.outputs.names, outputs, strict=True))
@@ -117,26 +151,52 @@ class Model:
         """Give the last layer fresh weights for new classes: their labels, or how many there are."""
         labels = None if isinstance(classes, Integral) else _as_labels(classes)
         count = require_count("The number of classes", classes if labels is None else len(labels))
+        self._resize_head(count, labels, keep=False)
+
+    def add_classes(self, classes: int | Iterable[str]) -> None:
+        """Give the last layer more classes: their labels or, if the model has none, how many. The old ones stay."""
+        old = self.labels
+        if (old is None) != isinstance(classes, Integral):
+            remedy = "Give the new labels." if old else "Give a count, or set model.labels first."
+            raise StropError(f"The model's classes have {'' if old else 'no '}labels.", remedy=remedy)
+        added = [] if old is None else _as_labels(classes)
+        if known := set(added) & set(old or ()):
+            raise StropError(f"The model already has the class {min(known)!r}.")
+        count = require_count("The number of classes to add", classes if old is None else len(added))
+        with building, within(f"Cannot add classes to {self.network.file.path}"):
+            width = find_head(self.network.training.graph(self.network.example_types)).classes
+            if width == 1 or len(old or range(width)) != width:
+                raise StropError(f"Its head has {width} scores, not one for each class.", remedy="Replace the head.")
+        self._resize_head(width + count, old and old + added, keep=True)
+
+    def _resize_head(self, count: int, labels: list[str] | None, keep: bool) -> None:
         with building:
             old = self.network
-            old.file.replace_head(count, labels, old.example_types)
+            old.file.catch_up()
+            old.file.replace_head(count, labels, old.example_types, keep)
             self._adopt(Network(old.file, old.backend))
+            self.network.has_new_head = not keep
+
+    def _catch_up(self) -> None:
+        with building:
+            self.network.file.catch_up()
 
     def save(self, path: str | os.PathLike[str], *, shapes: Mapping[str, Sequence[int]] | None = None) -> None:
         """Write the model, atomically. In its own format it differs from the original only where it was changed.
 
         Another suffix converts it, and then `shapes` can fix the shapes of inputs, by name.
         """
+        self._catch_up()
         convert.save(self.network, Path(path), shapes or {}, self._state_names)
 
     def __repr__(self) -> str:
         return f"<strop.Model {self.network.file.path}: {self.inputs.names} -> {self.outputs.names}>"
 
 
-def _as_labels(classes: object) -> list[str]:
+def _as_labels(classes: object, distinct: bool = True) -> list[str]:
     labels = list(classes) if isinstance(classes, Iterable) and not isinstance(classes, str) else [None]
     if not all(isinstance(label, str) for label in labels):
         raise StropError(f"Cannot make a head for {classes!r}.", remedy="Give a list of labels, or a count.")
-    if len(set(labels)) < len(labels):
+    if distinct and len(set(labels)) < len(labels):
         raise StropError(f"The label {max(labels, key=labels.count)!r} is given more than once.")
     return [str(label) for label in labels]

@@ -42,6 +42,7 @@ class Network:
     def __init__(self, file: ModelFile, backend: Backend, importer: Importer | None = None) -> None:
         self.file = file
         self._importer = importer or file.graph
+        self.has_new_head = False  # whether it comes from `replace_head`
         self.backend = backend
         self.inputs = TensorsInfo(file.inputs)
         self.inputs.grids = file.quantization.inputs if file.quantization else {}

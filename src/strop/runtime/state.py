@@ -90,8 +90,10 @@ class _Step(ModelFile):
                 )
         return Graph(inputs, [*outputs, *(new[name].reshape(1, old.size) for name, old in state.items())])
 
-    def replace_head(self, classes: int, labels: list[str] | None, types: Sequence[TensorType]) -> None:
-        self._file.replace_head(classes, labels, types[: len(self._file.inputs)])
+    def replace_head(
+        self, classes: int, labels: list[str] | None, types: Sequence[TensorType], keep: bool = False
+    ) -> None:
+        self._file.replace_head(classes, labels, types[: len(self._file.inputs)], keep)
 
     def save(self, path: Path) -> None:
         self._file.save(path)

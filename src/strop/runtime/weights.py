@@ -53,4 +53,6 @@ class Weights(Mapping[str, Array]):
     def _variable(self, name: str) -> Variable:
         if name not in self:
             raise UnknownWeightError(f"{self._file.path} has no weight {name!r}.", remedy="See list(model.weights).")
+        with building:
+            self._file.catch_up()
         return self._file.weights[name]

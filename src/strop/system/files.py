@@ -10,12 +10,14 @@ from typing import BinaryIO
 
 from strop.errors import StropError
 
+DRAFTS = ".strop-*.tmp"  # a process that is killed while it writes leaves one behind
+
 
 @contextmanager
 def atomic_write(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
     """A file that replaces `path` once the block ends without error. `durable` also survives a power cut."""
     target = path.resolve()  # write through a link, not over it
-    draft = target.with_name(f".strop-{secrets.token_hex(8)}.tmp")
+    draft = target.with_name(DRAFTS.replace("*", secrets.token_hex(8)))
     try:
         file = draft.open("xb")
         try:

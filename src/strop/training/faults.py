@@ -1,45 +1,57 @@
-"""Finding the sample to blame. A step only learns that its loss is not finite; this runs afterwards."""
+"""Finding the sample to blame. A step only learns that its loss is not finite; this runs before it or afterwards."""
 
+import re
 from collections.abc import Callable, Sequence
+from typing import NoReturn
 
 import numpy as np
 
-from strop.data.examples import Column, Examples
+from strop.data.examples import Column
+from strop.data.loader import Batch
 from strop.errors import StropError
 from strop.graph.core import trace
 from strop.graph.types import Array, type_of
-from strop.training.losses import LabelRange
+from strop.runtime.cache import building
+from strop.training.learner import Learner
+from strop.training.step import Problem
+
+Namer = Callable[[int], str]
 
 
-def require_sound(examples: Examples, ranges: Sequence[LabelRange | None]) -> None:
-    """Refuse NaN anywhere and labels out of range. An input may hold infinities, as attention masks do."""
-    for column in examples.inputs:
-        # The maximum is NaN if any element is, and finding it takes no memory.
-        if column.array.dtype.kind == "f" and np.isnan(column.array.max(initial=0)):
-            _require_none(column, np.isnan(column.array), lambda _, name=column.name: f"NaN in input {name!r}")
-    for column, labels in zip(examples.targets, ranges, strict=True):
-        _require_sound_targets(column, labels)
+def require_sound(batch: Batch, problem: Problem, inputs: Sequence[str], name: Namer, finite: bool = False) -> None:
+    """Refuse NaN anywhere and labels out of range. Unless `finite`, inputs may hold infinities, as masks do."""
+
+    def require_none(column: Column, wrong: Array, fault: str, remedy: str = "") -> None:
+        if wrong.any():
+            place = np.unravel_index(wrong.argmax(), wrong.shape)
+            who = "Every sample" if column.axis is None else name(int(batch.rows[place[column.axis]]))
+            who = re.sub(r"^(sample|line) ", lambda word: word[0].title(), who)
+            raise StropError(f"{who} has {fault.replace('{}', str(column.array[place]), 1)}.", remedy=remedy)
+
+    for column in map(Column, inputs, batch.inputs, problem.batch.input_axes):
+        if column.array.dtype.kind == "f":
+            require_none(column, np.isnan(column.array), f"NaN in input {column.name!r}")
+            if finite and column.axis is not None:
+                require_none(column, np.isinf(column.array), f"{{}} in input {column.name!r}")
+    targets = map(Column, problem.objective.names, batch.targets, problem.target_axes)
+    for column, labels in zip(targets, problem.label_ranges, strict=True):
+        require_none(column, ~np.isfinite(column.array), f"a target for {column.name!r} that is NaN or infinite")
+        if labels is not None:
+            wide = column.array.astype(np.float64)
+            (admitted,) = trace(labels.admits, [type_of(wide)]).evaluate(wide)
+            remedy = "For other classes, replace the model's head." if labels.whole else ""
+            require_none(column, ~admitted, f"the label {{}}, but {column.name!r} takes {labels}", remedy)
 
 
-def require_finite_inputs(examples: Examples, rows: Array) -> None:
-    """Refuse infinities among `rows`, which have just given a loss that is not finite."""
-    for name, array, axis in examples.inputs:
-        if axis is not None:
-            suspect = np.isin(np.arange(examples.count), rows).reshape(-1, *[1] * (array.ndim - axis - 1))
-            wrong = np.isinf(array) & suspect
-            _require_none(Column(name, array, axis), wrong, lambda x, name=name: f"{x} in input {name!r}")
-
-
-def _require_sound_targets(column: Column, labels: LabelRange | None) -> None:
-    _require_none(column, ~np.isfinite(column.array), lambda _: f"a target for {column.name!r} that is NaN or infinite")
-    if labels is not None:
-        (admitted,) = trace(labels.admits, [type_of(column.array)]).evaluate(column.array)
-        remedy = " For other classes, replace the model's head." if labels.whole else ""
-        _require_none(column, ~admitted, lambda y: f"the label {y}, but {column.name!r} takes {labels}", remedy)
-
-
-def _require_none(column: Column, wrong: Array, describe: Callable[..., str], remedy: str = "") -> None:
-    if wrong.any():
-        place = np.unravel_index(wrong.argmax(), wrong.shape)
-        who = "Every sample" if column.axis is None else f"Sample {place[column.axis]}"
-        raise StropError(f"{who} has {describe(column.array[place])}.", remedy=remedy.strip())
+def refuse(learner: Learner, batch: Batch, name: Namer, training: bool) -> NoReturn:
+    """Say why this batch's loss was not finite."""
+    with building:
+        problem = learner.problem(learner.arrays(batch.inputs, batch.targets), learner.network.scoring)
+    rows = batch.rows if len(batch.rows) else np.arange(problem.batch.samples)
+    require_sound(batch._replace(rows=rows), problem, learner.network.inputs.names, name, finite=True)
+    if not training:
+        raise StropError(f"The model's loss is not finite on the batch that starts with {name(int(rows[0]))}.")
+    raise StropError(
+        f"The loss or its gradient is not finite in step {learner.state.steps + 1}, so that step changed nothing.",
+        remedy="Lower the learning rate, or check that the inputs have the scale that the model expects.",
+    )

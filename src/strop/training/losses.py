@@ -8,69 +8,109 @@ from typing import NamedTuple
 
 import numpy as np
 
+from strop.data.text import IGNORED
 from strop.errors import ShapeError, StropError
 from strop.graph import ops
 from strop.graph.core import Value
-from strop.graph.types import Array, Shape
+from strop.graph.types import FLOAT32, INT64, Array, Shape
 from strop.training.endings import ending_of
 
 
 class LabelRange(NamedTuple):
-    """The labels that a loss accepts: from 0 to `highest`."""
+    """The labels that a loss accepts: from 0 to `highest`, and the one that it ignores."""
 
     highest: int
     whole: bool
+    ignored: int | None = None
 
     def admits(self, labels: Value) -> Value:
         inside = (labels >= 0) & (labels <= self.highest)
-        return inside & ops.equal(labels, ops.floor(labels)) if self.whole and labels.dtype.kind == "f" else inside
+        if self.whole and labels.dtype.kind == "f":
+            inside = inside & ops.equal(labels, ops.floor(labels))
+        return inside if self.ignored is None else inside | ops.equal(labels, self.ignored)
 
     def __str__(self) -> str:
         return f"{'class numbers' if self.whole else 'probabilities'} from 0 to {self.highest}"
 
 
-PROBABILITIES = LabelRange(1, whole=False)
+class Options(NamedTuple):
+    """What the cross-entropies take besides outputs and targets. Each means what it does in PyTorch."""
+
+    ignore_index: int = IGNORED
+    label_smoothing: float = 0
+    class_weights: tuple[float, ...] | None = None
+
+
+# From the targets of any number of samples to a total over them. A piece of a batch cannot know the whole's.
+Total = Callable[[Value], Value]
 
 
 class Score(NamedTuple):
-    """The batch's loss and accuracy are the means of all the elements of `losses` and of `hits`."""
+    """The loss is the sum of `losses` over `mass`, and the accuracy is the sum of `hits` over `counted`.
+
+    Where there is no such total, it is the number of elements.
+    """
 
     losses: Value
     hits: Value | None = None
     labels: LabelRange | None = None
+    mass: Total | None = None
+    counted: Total | None = None
 
 
-Loss = Callable[[Value, Value], Score]
+Loss = Callable[[Value, Value, Options], Score]
 
 
-def cross_entropy(output: Value, target: Value) -> Score:
+def cross_entropy(output: Value, target: Value, options: Options) -> Score:
     """The target holds class numbers, or has the output's shape and holds probabilities."""
     ending = ending_of(output)
     if not _per_sample(output.shape):  # a softmax over one score would always be right
-        return binary_cross_entropy(output, target)
+        return binary_cross_entropy(output, target, options)
 
     axis = _class_axis(output, target)
-    if target.size == output.size:
-        wanted, labels = _shaped_like(output, target), PROBABILITIES
-        truth = ops.argmax(wanted, axis, keepdims=True)
-    else:
+    classes, numbered = output.shape[axis], target.size != output.size
+    weights = _class_weights(options, classes)
+    spread = None if weights is None else weights.reshape(classes, *[1] * (output.ndim - axis - 1))
+
+    def kept(labels: Value) -> Value:
+        return ops.where(ops.equal(labels, options.ignore_index), 0.0, 1.0).astype(FLOAT32)
+
+    def weighed(labels: Value) -> Value:
+        assert weights is not None
+        if not numbered:
+            return labels.reshape(labels.shape[0], *output.shape[1:]).astype(FLOAT32) * spread
+        numbers = ops.minimum(ops.maximum(labels.astype(INT64), 0), classes - 1)
+        return kept(labels) * ops.take(ops.constant(weights), numbers, 0)
+
+    if numbered:
         truth = target.reshape(*output.shape[:axis], 1, *output.shape[axis + 1 :])
         # Comparing with every position costs no more than the softmax, and needs no scatter on the way back.
         wanted = ops.equal(truth, ops.positions(output, axis, truth.dtype)).astype(output.dtype)
-        labels = LabelRange(output.shape[axis] - 1, whole=True)
+    else:
+        wanted = _shaped_like(output, target)
+        truth = ops.argmax(wanted, axis, keepdims=True)
+    wanted = _smoothed(wanted, options, classes)
 
     if ending.is_sigmoid:  # each class is its own yes or no, and must stay so for the file's users
         scores = ending.logits()
-        losses = _logistic_loss(scores, wanted)
+        losses = ops.mean(_logistic_loss(scores, wanted), axis, keepdims=True)
+        if spread is not None:
+            losses = losses * (weighed(truth) if numbered else ops.sum(weighed(target), axis, keepdims=True))
     else:
         scores = ending.log_probabilities() if ending.is_softmax else ops.log_softmax(output, axis)
+        wanted = wanted if spread is None else wanted * spread.astype(output.dtype)
         # A masked class has a score of minus infinity, and zero times that is NaN.
-        losses = -ops.sum(ops.where(wanted > 0, wanted * scores, 0), axis)
+        losses = -ops.sum(ops.where(wanted > 0, wanted * scores, 0), axis, keepdims=True)
     ranked = output if ending.rounded else scores  # rounding makes ties, and the file's users will meet them
-    return Score(losses, ops.equal(ops.argmax(ranked, axis, keepdims=True).astype(truth.dtype), truth), labels)
+    hits = ops.equal(ops.argmax(ranked, axis, keepdims=True).astype(truth.dtype), truth)
+    mass = None if weights is None else _summed(weighed)
+    if not numbered:
+        return Score(losses, hits, LabelRange(1, whole=False), mass)
+    labels, counts = LabelRange(classes - 1, True, options.ignore_index), kept(truth) > 0
+    return Score(ops.where(counts, losses, 0), hits & counts, labels, mass or _summed(kept), _summed(kept))
 
 
-def binary_cross_entropy(output: Value, target: Value) -> Score:
+def binary_cross_entropy(output: Value, target: Value, options: Options) -> Score:
     """The output is a logit, unless the model's own last step makes it a probability."""
     ending = ending_of(output)
     wanted = _shaped_like(output, target)
@@ -79,19 +119,30 @@ def binary_cross_entropy(output: Value, target: Value) -> Score:
         logits = log_yes - ops.log(ops.clip(1 - ops.exp(log_yes), low=float(np.finfo(output.dtype).eps)))
     else:
         logits = ending.logits()
-    return Score(_logistic_loss(logits, wanted), ops.equal(logits > 0, wanted > 0.5), PROBABILITIES)
+    weights = _class_weights(options, 2)
+    no, yes = (1.0, 1.0) if weights is None else weights.tolist()
+
+    def weighed(labels: Value, no: float = no, yes: float = yes) -> Value:
+        return ops.where(ops.equal(labels, options.ignore_index), 0, no + (yes - no) * labels.astype(FLOAT32))
+
+    def kept(labels: Value) -> Value:
+        return weighed(labels, 1, 1)
+
+    losses = _logistic_loss(logits, _smoothed(wanted, options, 2)) * weighed(wanted).astype(output.dtype)
+    hits = ops.equal(logits > 0, wanted > 0.5) & (kept(wanted) > 0)
+    return Score(losses, hits, LabelRange(1, False, options.ignore_index), _summed(weighed), _summed(kept))
 
 
-def mse(output: Value, target: Value) -> Score:
+def mse(output: Value, target: Value, _: Options) -> Score:
     error = output - _shaped_like(output, target)
     return Score(error * error)
 
 
-def mae(output: Value, target: Value) -> Score:
+def mae(output: Value, target: Value, _: Options) -> Score:
     return Score(abs(output - _shaped_like(output, target)))
 
 
-def huber(output: Value, target: Value) -> Score:
+def huber(output: Value, target: Value, _: Options) -> Score:
     distance = abs(output - _shaped_like(output, target))
     return Score(ops.where(distance < 1, 0.5 * distance * distance, distance - 0.5))
 
@@ -106,7 +157,7 @@ def find_loss(loss: object) -> Loss:
     if not callable(loss):
         raise StropError(f"There is no loss called {loss!r}.", remedy=f"Choose one of {list(LOSSES)}, or a function.")
 
-    def users(output: Value, target: Value) -> Score:
+    def users(output: Value, target: Value, _: Options) -> Score:
         losses = loss(output, target)
         if not isinstance(losses, Value) or losses.dtype.kind != "f":
             raise StropError("The loss function must return a float tensor made with strop.ops.")
@@ -117,6 +168,7 @@ def find_loss(loss: object) -> Loss:
             )
         return Score(losses)
 
+    users.__name__ = getattr(loss, "__name__", "function")
     return users
 
 
@@ -132,6 +184,21 @@ def default_loss(output: Value, target: Array) -> Loss:
     if target.ndim > 1 and target.shape[-1] > 1 and (target.sum(axis=-1) == 1).all():
         return cross_entropy
     return mse if target.dtype.kind == "f" else binary_cross_entropy
+
+
+def _class_weights(options: Options, classes: int) -> Array | None:
+    if options.class_weights is not None and len(options.class_weights) != classes:
+        raise ShapeError(f"There are {len(options.class_weights)} class weights for {classes} classes.")
+    return None if options.class_weights is None else np.array(options.class_weights, FLOAT32)
+
+
+def _smoothed(wanted: Value, options: Options, classes: int) -> Value:
+    part = options.label_smoothing
+    return wanted * (1 - part) + part / classes if part else wanted
+
+
+def _summed(each: Callable[[Value], Value]) -> Total:
+    return lambda labels: ops.sum(each(labels))
 
 
 def _logistic_loss(logits: Value, wanted: Value) -> Value:

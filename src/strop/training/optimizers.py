@@ -27,7 +27,10 @@ class Optimizer(ABC):
 
     @abstractmethod
     def coefficients(self, lr: float, step: int) -> tuple[float, ...]:
-        """The numbers that change from step to step, counted from 1. They are inputs, so nothing is recompiled."""
+        """The numbers that change from step to step, counted from 1. They are inputs, so nothing is recompiled.
+
+        The first is in proportion to the step's length.
+        """
 
     @abstractmethod
     def update(

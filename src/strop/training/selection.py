@@ -11,7 +11,9 @@ from strop.errors import StropError
 from strop.graph.core import Graph, Variable
 from strop.training.obstacles import require_gradients
 
-CHOICES = "Use 'all', 'head', 'biases', 'last:N', or patterns for the weight names that `strop inspect` lists."
+CHOICES = (
+    "Use 'all', 'head', 'biases', 'last:N', 'lora:RANK', or patterns for the weight names that `strop inspect` lists."
+)
 
 
 class Selection:
@@ -20,10 +22,13 @@ class Selection:
         self._train = train
         self._last: int | None = None
         self._patterns: list[str] = []
+        self.rank: int | None = None  # of LoRA's adapters, which stand in for some of the chosen weights
         if train == "head":
             self._last = 1
         elif isinstance(train, str) and (match := re.fullmatch(r"last:([1-9]\d*)", train)):
             self._last = int(match[1])
+        elif isinstance(train, str) and (match := re.fullmatch(r"lora:([1-9]\d*)", train)):
+            self.rank = int(match[1])
         elif train not in ("all", "biases"):
             self._patterns = [train] if isinstance(train, str) or not isinstance(train, Iterable) else list(train)
             if not self._patterns or not all(isinstance(each, str) for each in self._patterns):

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from strop.compiler.backend import Program
+from strop.compiler.pieces import Split
 from strop.errors import ShapeError
 from strop.graph import ops
 from strop.graph.core import Graph, Input, Value, Values, Variable, origin
@@ -22,11 +23,12 @@ from strop.training.optimizers import Optimizer
 class OptimizerState:
     """An optimizer's moments for each weight, and the number of steps that they have seen."""
 
-    def __init__(self, optimizer: Optimizer) -> None:
+    def __init__(self, optimizer: Optimizer, clip_norm: float | None = None) -> None:
         self.optimizer = optimizer
+        self.clip_norm = clip_norm  # longer gradients, taken all together, are shortened to this
         self.steps = 0
         self.moments: dict[Variable, list[Variable]] = {}
-        self.scales: dict[Variable, float] = {}  # the optimizer sees these weights in units of this size
+        self.strides: dict[Variable, Variable] = {}  # factors on the rate, which broadcast against these weights
 
     def moments_of(self, weight: Variable) -> list[Variable]:
         if weight not in self.moments:
@@ -37,26 +39,46 @@ class OptimizerState:
                 moment.arrange(sorted(range(array.ndim), key=lambda axis: -array.strides[axis]))
         return self.moments[weight]
 
+    def updates(self, weight: Variable, gradient: Value, coefficients: Value) -> dict[Variable, Value]:
+        moments = self.moments_of(weight)
+        scalars = [coefficients[at].astype(gradient.dtype) for at in range(coefficients.size)]
+        if weight in self.strides:
+            scalars[0] = scalars[0] * self.strides[weight].value
+        new = self.optimizer.update(weight.value, gradient, [each.value for each in moments], scalars)
+        return dict(zip([weight, *moments], new, strict=True))
+
 
 class Problem:
-    """A batch, its targets and the objective. Its programs give a vector: the mean loss, then any count of hits."""
+    """A batch, its targets and the objective. Its programs give a vector: the batch's totals, led by its loss."""
 
     def __init__(
-        self, batch: Batch, objective: Objective, targets: Sequence[Array], threads: int, samples: int | None = None
+        self,
+        batch: Batch,
+        objective: Objective,
+        targets: Sequence[Array],
+        threads: int,
+        samples: int | None = None,
+        memory_budget: str | int | None = None,
     ) -> None:
-        """To check a whole data set, give all its `targets` and their number of `samples`."""
+        """To let more than one batch choose the loss, give their `targets` and their number of `samples`."""
         self.batch = batch
         self.objective = objective
         self.threads = threads
-        self.target_axes = _target_axes(batch, objective, targets, samples or batch.samples)
+        self.memory_budget = memory_budget
+        self.target_axes = [
+            target_axis(name, target, batch.output_axes[term.output], samples or batch.samples)
+            for term, name, target in zip(objective.terms, objective.names, targets, strict=True)
+        ]
         self._inputs = [Input(each)() for each in batch.types]
         self._targets = [Input(type_of(each))() for each in targets]
+        self._rows = [ops.moveaxis(y, axis, 0) for y, axis in zip(self._targets, self.target_axes, strict=True)]
 
         example = batch.example
         rows = [np.moveaxis(y, axis, 0) for y, axis in zip(targets, self.target_axes, strict=True)]
         objective.settle(example.outputs, rows)
         few = [Input(TensorType(y.dtype, (batch.example_samples, *y.shape[1:])))() for y in rows]
-        self.label_ranges = [score.labels for score in objective.scores(example.outputs, few)]
+        self._scores = objective.scores(example.outputs, few)
+        self.label_ranges = [score.labels for score in self._scores]
 
     @property
     def scored(self) -> Graph:
@@ -64,57 +86,67 @@ class Problem:
         example = self.batch.example
         return Graph(example.inputs, [example.outputs[term.output] for term in self.objective.terms])
 
+    @property
+    def classifies(self) -> bool:
+        return any(score.hits is not None for score in self._scores)
+
     def evaluation(self) -> Program:
-        metrics, _ = self._totals(())
-        return Program(Graph([*self._inputs, *self._targets], [ops.stack(metrics)]))
+        totals, _ = self._totals((), self.batch.splits(self.threads)[0])
+        return Program(Graph([*self._inputs, *self._targets], [ops.stack(totals)]))
+
+    def by_sample(self) -> Program:
+        """Each sample's own loss on the first output that has one, and that output."""
+
+        def piece(outputs: Values, targets: Sequence[Value]) -> Results[Value]:
+            losses = self.objective.scores(outputs, targets)[0].losses
+            means = ops.mean(losses.reshape(losses.shape[0], losses.size // losses.shape[0]), 1)
+            return Results(stacked=[means, outputs[self.objective.terms[0].output]])
+
+        results = self.batch.map(piece, self._inputs, self._rows, self.batch.splits(self.threads)[0]).stacked
+        return Program(Graph([*self._inputs, *self._targets], results))
 
     def step(self, weights: Sequence[Variable], state: OptimizerState) -> Program:
         """Its last input is the optimizer's coefficients. One that is not finite changes nothing and gives NaN."""
-        optimizer = state.optimizer
-        coefficients = Input(TensorType(FLOAT32, (len(optimizer.coefficients(0, 1)),)))()
-        (loss, *hits), gradients = self._totals(weights)
+        coefficients = Input(TensorType(FLOAT32, (len(state.optimizer.coefficients(0, 1)),)))()
+        (loss, *totals), gradients = self._totals(weights, self.batch.splits(self.threads, weights)[0])
         updates: dict[Variable, Value] = {}
         with origin("optimizer"):
-            finite = abs(sum((ops.sum(g * g).astype(FLOAT32) for g in gradients), loss)) < math.inf
+            first, *others = (ops.sum(g * g).astype(FLOAT32) for g in gradients)
+            squares = sum(others, first)
+            finite = abs(squares + loss) < math.inf
+            if state.clip_norm is not None:
+                shortening = ops.minimum(state.clip_norm / (ops.sqrt(squares) + 1e-6), 1)
+                gradients = [g * shortening.astype(g.dtype) for g in gradients]
             for weight, gradient in zip(weights, gradients, strict=True):
-                moments = state.moments_of(weight)
-                scalars = [coefficients[at].astype(gradient.dtype) for at in range(coefficients.size)]
-                unit = state.scales.get(weight, 1)
-                new = optimizer.update(
-                    weight.value * (1 / unit), gradient * unit, [each.value for each in moments], scalars
-                )
-                for variable, value in zip([weight, *moments], [new[0] * unit, *new[1:]], strict=True):
+                for variable, value in state.updates(weight, gradient, coefficients).items():
                     updates[variable] = ops.where(finite, value, variable.value)
-        metrics = ops.stack([ops.where(finite, loss, math.nan), *hits])
-        graph = Graph([*self._inputs, *self._targets, coefficients], [metrics, *updates.values()])
+        vector = ops.stack([ops.where(finite, loss, math.nan), *totals])
+        graph = Graph([*self._inputs, *self._targets, coefficients], [vector, *updates.values()])
         return Program(graph, tuple(updates))
 
-    def _totals(self, weights: Sequence[Variable]) -> tuple[Sequence[Value], Sequence[Value]]:
-        """The whole batch's metrics and gradients. Each piece goes forward and straight back."""
+    def _totals(self, weights: Sequence[Variable], split: Split) -> tuple[Sequence[Value], Sequence[Value]]:
+        """The whole batch's totals and gradients. Each piece goes forward and straight back."""
+        objective = self.objective
+        with origin("loss"):
+            divisors = objective.divisors(self._scores, self._rows)
 
         def piece(outputs: Values, targets: Sequence[Value]) -> Results[Value]:
             with origin("loss"):
-                loss, *hits = self.objective.shares(outputs, targets, self.batch.samples)
-            metrics, gradients = value_and_gradients(loss, [weight.value for weight in weights], *hits)
-            return Results(summed=[*metrics, *gradients])
+                sums = objective.sums(outputs, targets)
+                share = objective.loss(sums, divisors)
+            values, gradients = value_and_gradients(share, [weight.value for weight in weights], *sums)
+            return Results(summed=[*values[1:], *gradients])
 
-        targets = [ops.moveaxis(y, axis, 0) for y, axis in zip(self._targets, self.target_axes, strict=True)]
-        totals = self.batch.map(piece, self._inputs, targets, self.batch.splits(self.threads, weights)[0]).summed
-        cut = len(totals) - len(weights)
-        return totals[:cut], totals[cut:]
+        summed = self.batch.map(piece, self._inputs, self._rows, split).summed
+        sums, gradients = summed[: len(divisors)], summed[len(divisors) :]
+        with origin("loss"):
+            return [objective.loss(sums, divisors), *sums, *divisors], gradients
 
 
-def _target_axes(batch: Batch, objective: Objective, targets: Sequence[Array], samples: int) -> list[int]:
+def target_axis(name: str, target: Array, output_axis: int, samples: int) -> int:
     """A target has its samples where its output has them, unless it is too flat for that, as class numbers are."""
-    axes = []
-    for term, name, target in zip(objective.terms, objective.names, targets, strict=True):
-        axis = batch.output_axes[term.output]
-        if target.shape[axis : axis + 1] != (samples,):
-            axis = 0
-            if target.shape[:1] != (samples,):
-                problem = (
-                    f"There are {samples} samples, but the targets for {name!r} have the shape {list(target.shape)}."
-                )
-                raise ShapeError(problem, remedy="Give one target for each sample.")
-        axes.append(axis)
-    return axes
+    for axis in (output_axis, 0):
+        if target.shape[axis : axis + 1] == (samples,):
+            return axis
+    problem = f"There are {samples} samples, but the targets for {name!r} have the shape {list(target.shape)}."
+    raise ShapeError(problem, remedy="Give one target for each sample.")

@@ -29,6 +29,7 @@ from strop.graph.types import Array, TensorType
 from strop.system.files import atomic_write
 
 _LABELS = "labels"  # the key in metadata_props; the value is a JSON list
+_PREPROCESSING = "strop.preprocessing"
 
 
 class _Contents(NamedTuple):
@@ -98,7 +99,7 @@ class OnnxFile(ModelFile):
         self.quantization = contents.quantized.quantization if contents.quantized else None
         if self.quantization:
             self.weights |= {name: each.master for name, each in self.quantization.weights.items()}
-        self.labels = _read_labels(model)
+        self.labels, self.preprocessing = _read_labels(model), _read_entry(model, _PREPROCESSING)
         self.normalization = read_normalization(model, self.inputs)
 
     def graph(self, types: Sequence[TensorType]) -> Graph:
@@ -133,17 +134,19 @@ class OnnxFile(ModelFile):
     def host_calls(self) -> list[str]:
         return list(dict.fromkeys(self._contents.main.host_calls()))
 
-    def replace_head(self, classes: int, labels: list[str] | None, types: Sequence[TensorType]) -> None:
+    def replace_head(
+        self, classes: int, labels: list[str] | None, types: Sequence[TensorType], keep: bool = False
+    ) -> None:
         with within(f"Cannot replace the head of {self.path}"):
             graph, values = self._contents.for_training().build(types)
             head = find_head(graph)
             model = ModelProto.FromString(self._contents.skeleton)
-            rewritten = resize_head(model, head, classes, values)
+            rewritten = resize_head(model, head, classes, values, keep)
             current = self._contents.current()
             if current.quantized:
-                fresh = {variable.name: array for variable, array in head.fresh(classes).items()}
+                fresh = {variable.name: array for variable, array in head.fresh(classes, keep).items()}
                 rewritten |= current.quantized.store_fresh(model, fresh)
-            write_labels(model, labels)
+            write_annotations(model, labels, self.preprocessing)
             kept = {name: value for name, value in current.stored.items() if name not in rewritten}
             contents = self._take_apart(model, kept)
             head.check(graph, contents.build(types)[0], classes)
@@ -153,6 +156,7 @@ class OnnxFile(ModelFile):
         if path.suffix.lower() != ".onnx":
             raise UnsupportedError(f"Cannot save an ONNX model as {path}.", remedy="Give it a name that ends in .onnx.")
         model, read = ModelProto.FromString(self._contents.skeleton), self._contents.current().read
+        write_annotations(model, self.labels, self.preprocessing)
         copies = find_copies(model).items()
         untie(model, {name for name, source in copies if read(name).tobytes() != read(source).tobytes()})
         tensors = stored_tensors(model.graph)
@@ -167,17 +171,28 @@ class OnnxFile(ModelFile):
                 file.write(model.SerializeToString())
 
 
+def _read_entry(model: ModelProto, key: str) -> str | None:
+    return next((entry.value for entry in model.metadata_props if entry.key == key), None)
+
+
 def _read_labels(model: ModelProto) -> list[str] | None:
-    text = next((entry.value for entry in model.metadata_props if entry.key == _LABELS), "")
     try:
-        labels = json.loads(text)
+        labels = json.loads(_read_entry(model, _LABELS) or "")
     except ValueError:  # there are none, or another program uses the key in its own way
         return None
     return labels if isinstance(labels, list) and all(isinstance(each, str) for each in labels) else None
 
 
-def write_labels(model: ModelProto, labels: list[str] | None) -> None:
-    for entry in [entry for entry in model.metadata_props if entry.key == _LABELS]:
+def write_annotations(model: ModelProto, labels: list[str] | None, preprocessing: str | None) -> None:
+    """What has not changed is left as it is."""
+    if labels != _read_labels(model):
+        _write_entry(model, _LABELS, None if labels is None else json.dumps(labels, ensure_ascii=False))
+    if preprocessing != _read_entry(model, _PREPROCESSING):
+        _write_entry(model, _PREPROCESSING, preprocessing)
+
+
+def _write_entry(model: ModelProto, key: str, text: str | None) -> None:
+    for entry in [entry for entry in model.metadata_props if entry.key == key]:
         model.metadata_props.remove(entry)
-    if labels is not None:
-        model.metadata_props.add(key=_LABELS, value=json.dumps(labels, ensure_ascii=False))
+    if text is not None:
+        model.metadata_props.add(key=key, value=text)

@@ -18,9 +18,9 @@ from strop.graph.types import Array
 Route = list[tuple[NodeProto, int]]
 
 
-def resize_head(model: ModelProto, head: Head, classes: int, values: Mapping[str, Value]) -> set[str]:
+def resize_head(model: ModelProto, head: Head, classes: int, values: Mapping[str, Value], keep: bool) -> set[str]:
     """Edit `model`, whose tensors have the given `values`. Returns the names of the tensors that got new data."""
-    fresh = {variable.name: array for variable, array in head.fresh(classes).items()}
+    fresh = {variable.name: array for variable, array in head.fresh(classes, keep).items()}
     # All that were merged with one of the head's tensors part, or the last of them would lose its own name.
     copies = find_copies(model)
     sources = {*fresh, *(copies[name] for name in fresh if name in copies)}

@@ -18,8 +18,17 @@ from strop.formats.tflite.container import Container, Source
 from strop.formats.tflite.executed import Executed
 from strop.formats.tflite.grids import Grids
 from strop.formats.tflite.importer import Parsed, Run
-from strop.formats.tflite.metadata import label_files, read_labels, read_normalization, read_training, with_labels
+from strop.formats.tflite.metadata import (
+    annotated,
+    label_files,
+    read_labels,
+    read_normalization,
+    read_preprocessing,
+    read_training,
+    with_labels,
+)
 from strop.formats.tflite.parser import find_settings, parse, read_signatures
+from strop.formats.tflite.rules.detection import HOST_CALLS
 from strop.formats.tflite.state import find_state
 from strop.formats.tflite.stored import Encoding, store
 from strop.formats.tflite.surgery import Draft, resize_head
@@ -69,7 +78,8 @@ class TfliteFile(Executed):
         self.quantization = quantization if quantization.weights or quantization.activations else None
         self.weights = {x.name: each.variable for x, each in stored.items() if each.variable}
         self.memories = find_state(self.parsed)
-        self.labels = read_labels(model, self.container.archive)
+        self.labels = self._stored_labels = read_labels(model, self.container.archive)
+        self.preprocessing = read_preprocessing(self.container.archive)
         described = {x: found for at, found in read_normalization(model).items() for x in subgraphs[0].inputs[at:][:1]}
         self.normalization = {at: described[x] for at, x in enumerate(self._main.inputs) if x in described}
         names = {x: x.name for x, each in stored.items() if each.variable}
@@ -95,12 +105,18 @@ class TfliteFile(Executed):
         run = Run(self.parsed, {name: each.start(real=True) for name, each in self.memories.items()}, real=True)
         return Graph(inputs, run.through(self._main, self.entering(inputs, real=True))), run.values
 
-    def replace_head(self, classes: int, labels: list[str] | None, types: Sequence[TensorType]) -> None:
+    def host_calls(self) -> list[str]:
+        operators = (operator for subgraph in self.parsed.subgraphs for operator in subgraph.operators)
+        return [operator.label for operator in operators if operator.name in HOST_CALLS]
+
+    def replace_head(
+        self, classes: int, labels: list[str] | None, types: Sequence[TensorType], keep: bool = False
+    ) -> None:
         """The edited file is written to memory and opened again, so that a failure leaves this one as it was."""
         with within(f"Cannot replace the head of {self.path}"):
             draft, (graph, values) = self.draft(), self.training_run(types)
             head = find_head(graph)
-            real = {variable.name: array for variable, array in head.fresh(classes).items()}
+            real = {variable.name: array for variable, array in head.fresh(classes, keep).items()}
             fresh: dict[str, tuple[Array, Grid | None]] = {name: (array, None) for name, array in real.items()}
             fresh |= self.quantization.quantize_fresh(real) if self.quantization else {}
             resize_head(draft, self.parsed, head, classes, values, fresh)
@@ -113,7 +129,7 @@ class TfliteFile(Executed):
             self.container.write(written, draft.model, draft.contents, archive)
             edited = TfliteFile(self.path, self._signature, written.getvalue(), self._prefix)
             head.check(graph, edited.real_graph(types), classes)
-        vars(self).update(vars(edited), labels=labels)
+        vars(self).update(vars(edited), labels=labels, preprocessing=self.preprocessing)
 
     def draft(self) -> Draft:
         """The file as it would be saved now, open to edits."""
@@ -125,8 +141,10 @@ class TfliteFile(Executed):
         return draft
 
     def write(self, file: IO[bytes]) -> None:
-        draft = self.draft()
-        self.container.write(file, draft.model, draft.contents, self.container.archive)
+        draft, archive = self.draft(), self.container.archive
+        labels = None if self.labels == self._stored_labels else self.labels
+        archive = annotated(archive, label_files(draft.model, archive)[:1], labels, self.preprocessing)
+        self.container.write(file, draft.model, draft.contents, archive)
 
     def save(self, path: Path) -> None:
         suffix = self.container.suffix

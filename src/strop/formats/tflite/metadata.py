@@ -22,6 +22,7 @@ from strop.graph.types import Array
 
 _LABEL_ROLES = (2, 3)  # a file with a label for each position along an axis, or for each value
 _NORMALIZATION = 1
+_PREPROCESSING = "strop_preprocessing.json"
 _MOST_ENTRIES = 1024
 
 
@@ -110,6 +111,20 @@ def with_labels(archive: Archive | None, names: Sequence[str], labels: Sequence[
             )
     lines = "".join(f"{label}\n" for label in labels).encode()
     return (archive or Archive((), {})).replacing(dict.fromkeys(names or ["labels.txt"], lines))
+
+
+def read_preprocessing(archive: Archive | None) -> str | None:
+    return (archive.files.get(_PREPROCESSING, b"").decode(errors="replace") or None) if archive else None
+
+
+def annotated(
+    archive: Archive | None, names: Sequence[str], labels: Sequence[str] | None, preprocessing: str | None
+) -> Archive | None:
+    """With any `labels` in the files called `names`, and with this preprocessing. If nothing is new, `archive`."""
+    archive = with_labels(archive, names, labels) if labels else archive
+    if preprocessing == read_preprocessing(archive):
+        return archive
+    return (archive or Archive((), {})).replacing({_PREPROCESSING: (preprocessing or "").encode()})
 
 
 def read_training(model: Table, main: Subgraph, weights: dict[Tensor, str]) -> TrainingDefaults:
