@@ -23,7 +23,7 @@ def make(name, path):
 
 
 def one(operator, *operands, checks=(), **options):
-    """A tuple is the shape of a float input, a Spec is any input, a pair of an array and a Spec a quantised constant."""
+    """A tuple is the shape of a float input, and a Spec is any input. Arrays, lists and Codes are constants."""
 
     def tensor(b, x):
         if isinstance(x, Spec):
@@ -63,10 +63,11 @@ OPTIMISED = {"delegate": True}
 STATEFUL = {"calls": 4}
 
 # Each element alone.
-for name in "ABS CEIL COS ELU EXP FLOOR HARD_SWISH LOGISTIC LOG_SOFTMAX NEG RELU RELU6 RELU_0_TO_1".split():
+UNARY = """ABS CEIL COS ELU EXP FLOOR HARD_SWISH LOGISTIC LOG_SOFTMAX NEG RELU RELU6 RELU_0_TO_1 RELU_N1_TO_1 ROUND SIGN
+    SIN SQUARE TANH ZEROS_LIKE"""
+for name in UNARY.split():
     one(name, X)
-for name in "RELU_N1_TO_1 ROUND SIGN SIN SQUARE TANH ZEROS_LIKE L2_NORMALIZATION".split():
-    one(name, X, **({"fused_activation_function": 0} if "L2" in name else {}))
+one("L2_NORMALIZATION", X, fused_activation_function=0)
 for name in ("LOG", "SQRT", "RSQRT"):
     case(name, lambda b, name=name: b.op(name, b.op("ABS", b.input(X))))
 for name in ("ADD", "SUB", "MUL", "DIV"):
@@ -222,6 +223,16 @@ for options, size in itertools.product(RESIZES, ([14, 12], [3, 11], [1, 4])):
 one("RESIZE_NEAREST_NEIGHBOR", IMAGE, [10, 9], align_corners=True, half_pixel_centers=True)
 for part, lengths in zip(("REAL", "IMAG", "COMPLEX_ABS"), ([4, 8], [2, 4], [1, 512]), strict=True):
     case(part, lambda b, p=part, n=lengths: b.op(p, b.op("RFFT2D", b.input((2, 3, 6)), n, out="complex64")))
+
+
+def spectrum(b):
+    """As converters write a real FFT: its complex result goes through operators on shapes."""
+    z = b.op("RESHAPE", b.op("RFFT2D", b.input((3, 1, 8)), [1, 8], out="complex64"), [3, 5], out="complex64")
+    product = b.op("MUL", z, z, out="complex64")
+    return [b.op("COMPLEX_ABS", z), b.op("IMAG", product), b.op("CAST", z), b.op("SHAPE", z, out="int32", out_type=2)]
+
+
+case("spectrum", spectrum)
 
 
 # Detection.
@@ -470,7 +481,9 @@ def integer_lstm(coupled=False, peepholes=False, projection=False, normalised=Fa
 
 integer_lstm(time_major=True, cell_scale=2**-15)
 integer_lstm(coupled=True, cell_clip=0.4, cell_scale=2**-9)
-integer_lstm(peepholes=True, projection=True, proj_clip=0.3)
+# Each alone: with a projection, LiteRT's integer kernel runs the peepholes over too few cells.
+integer_lstm(peepholes=True)
+integer_lstm(projection=True, proj_clip=0.3)
 integer_lstm(normalised=True, cell_scale=2**-11)
 one(
     "SVDF",

@@ -14,11 +14,12 @@ from strop.formats import open_file
 from strop.formats.tflite.container import write_model
 
 SMALL = ["hello_world_int8", "micro_speech_int8", "mlperf_ad_int8", "mnist_lstm_int8", "wakeword_okay_nabu_int8"]
-FILES = """add deeplabv3_257_float dilated_conv dtln_1_dynamic_range face_detection_full_sparse face_detection_short_fp16
+NAMES = """deeplabv3_257_float dilated_conv dtln_1_dynamic_range face_detection_full_sparse face_detection_short_fp16
     hand_recrop hello_world_int8 micro_speech_int8 mlperf_ad_float mlperf_ad_int8 mlperf_kws_float mlperf_kws_int8
     mlperf_resnet8_float mlperf_resnet8_int8 mlperf_vww_float mlperf_vww_int8 mnist_lstm_float mnist_lstm_int8
     mobilenet_v1_025_uint8 movie_review_text selfie_segmentation_fp16 simple_32_in_32_out ssd_mobilenet_v1_uint8
-    wakeword_okay_nabu_int8""".split()
+    wakeword_okay_nabu_int8 add"""
+FILES = NAMES.split()
 STATEFUL = ["mnist_lstm_float", "mnist_lstm_int8", "wakeword_okay_nabu_int8"]
 # A rounding of the activations may fall the other way, which moves a layer's result by about this much.
 DYNAMIC_RANGE = {"dtln_1_dynamic_range": 5e-3, "mlperf_kws_float": 5e-3}

@@ -5,9 +5,11 @@ import random
 import numpy as np
 import pytest
 from tflite_cases import CASES, make
-from tflite_models import Builder, assert_agrees, assert_same, normal
+from tflite_models import Builder, assert_agrees, assert_same, normal, random_inputs
 
 import strop
+from strop.formats import open_file
+from strop.graph.types import type_of
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -18,6 +20,21 @@ def test_agrees_with_litert(name, tmp_path):
 @pytest.mark.parametrize("name", random.Random(0).sample(sorted(CASES), 24))
 def test_generated_code_agrees_with_litert(name, tmp_path):
     assert_agrees(make(name, tmp_path / "case.tflite"), backend="cpu", **CASES[name][1])
+
+
+def test_training_sees_what_runs(tmp_path):
+    """The real graph skips the fixed-point details, and the rounding of a dynamic-range layer's input."""
+    checked = 0
+    for name in CASES:
+        file = open_file(make(name, tmp_path / "case.tflite"))
+        if file.quantization:
+            inputs = random_inputs(file.path)
+            types = [type_of(x) for x in inputs]
+            ran = file.quantization.with_real_outputs(file.graph(types)).evaluate(*inputs)
+            for real, expected in zip(file.real_graph(types).evaluate(*inputs), ran, strict=True):
+                np.testing.assert_allclose(real, expected, atol=0.05 * abs(expected * 1.0).max(), err_msg=name)
+            checked += 1
+    assert checked > 150
 
 
 def run_circle(tmp_path, operator, x, *operands, **options):

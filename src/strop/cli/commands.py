@@ -37,8 +37,8 @@ def main() -> None:
 @click.option("-o", "--output", type=options.FILE, required=True, help="Where to write the tuned model.")
 @click.option("--overwrite", is_flag=True, help="Allow the output to be MODEL itself.")
 @click.option("--validation", type=options.FILE, help="Data to evaluate after each epoch.")
-@click.option("--epochs", type=options.COUNT, default=5, show_default=True, help="Passes over the data.")
-@options.batch_size
+@click.option("--epochs", type=options.COUNT, help="Passes over the data.  [default: the file's own, or 5]")
+@click.option("--batch-size", type=options.COUNT, help="Samples in each step.  [default: the file's own, or 32]")
 @options.train
 @options.loss
 @click.option(
@@ -58,9 +58,9 @@ def train(
     output: Path,
     overwrite: bool,
     validation: Path | None,
-    epochs: int,
-    batch_size: int,
-    train: str | list[str],
+    epochs: int | None,
+    batch_size: int | None,
+    train: str | list[str] | None,
     loss: str | None,
     optimizer: str | None,
     lr: float | None,
@@ -95,7 +95,7 @@ def train(
     trainer = strop.Trainer(model, loss, getattr(strop, OPTIMIZERS[optimizer])(**given) if optimizer else None, train)
     if lr is not None:
         trainer.learning_rate = lr
-    with display.progress_bar(epochs, quiet=as_json) as progress:
+    with display.progress_bar(epochs or trainer.defaults.epochs, quiet=as_json) as progress:
         history = trainer.fit(data, epochs, batch_size, validation, seed=seed, progress=progress)
     model.save(output)
     report = {"output": str(output), "history": history, "seconds": time.perf_counter() - start}
@@ -146,12 +146,12 @@ def run(model_path: Path, data: Path, output: Path | None, as_json: bool, **load
 @options.batch_size
 @options.loading
 @options.as_json
-def inspect(model_path: Path, train: str | list[str], batch_size: int, as_json: bool, **loading: Any) -> None:
+def inspect(model_path: Path, train: str | list[str] | None, batch_size: int, as_json: bool, **loading: Any) -> None:
     """Show the tensors and layers of MODEL, and a training step's memory."""
     from strop.cli import display
     from strop.training.summary import summarise
 
-    display.report(summarise(strop.load(model_path, **loading), train, batch_size), display.summary, as_json)
+    display.report(summarise(strop.load(model_path, **loading), train or "all", batch_size), display.summary, as_json)
 
 
 @main.command()

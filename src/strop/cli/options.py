@@ -13,8 +13,8 @@ FILE = click.Path(path_type=Path, readable=False)
 COUNT = click.IntRange(min=1)
 
 
-def _train_setting(_context: click.Context, _option: click.Parameter, values: tuple[str, ...]) -> str | list[str]:
-    return values[0] if len(values) == 1 else list(values)
+def _train_setting(_: click.Context, _option: click.Parameter, values: tuple[str, ...]) -> str | list[str] | None:
+    return values[0] if len(values) == 1 else list(values) or None
 
 
 model = click.argument("model_path", metavar="MODEL", type=FILE)
@@ -31,10 +31,8 @@ train = click.option(
     "--train",
     metavar="WHAT",
     multiple=True,
-    default=["all"],
-    show_default=True,
     callback=_train_setting,
-    help="all, head, biases, last:N, or a pattern on weight names; repeat it for several patterns.",
+    help="all, head, biases, last:N, or a pattern on weight names; repeat it for several patterns.  [default: all]",
 )
 
 

@@ -164,7 +164,7 @@ def _flat_positions(coordinates: Value, lengths: Sequence[int]) -> Value:
     flat = full(coordinates.shape[:-1], 0, INT64)
     for at, n in enumerate(lengths):
         # Looking each coordinate up counts negative ones from the end, and refuses those out of range.
-        flat = flat * n + take(constant(range(n), INT64), coordinates[..., at])
+        flat = flat * n + take(constant(np.arange(n), INT64), coordinates[..., at])
     return flat
 
 

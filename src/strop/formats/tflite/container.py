@@ -8,7 +8,7 @@ from __future__ import annotations
 import copy
 import mmap
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import IO, Any, NamedTuple, TypeAlias
 
 import flatbuffers
@@ -92,14 +92,38 @@ class Container:
         return pack(model, self.identifier) == pack(self.model, self.identifier)
 
 
+class _Metered(np.ndarray[Any, Any]):
+    """Bytes that count the strings which are sliced out of them."""
+
+    budget: _Budget
+
+    def __getitem__(self, key: Any) -> Any:
+        part = np.asarray(self)[key]
+        self.budget.spend(part.size)
+        return part
+
+
+def _table_counts(root: Any) -> Iterator[int]:
+    """The length of each vector of tables, before any of its tables is visited."""
+    yield root.BuffersLength() + root.OperatorCodesLength() + root.MetadataLength()
+    yield root.SubgraphsLength() + root.SignatureDefsLength()
+    for signature in map(root.SignatureDefs, range(root.SignatureDefsLength())):
+        yield signature.InputsLength() + signature.OutputsLength()
+    for subgraph in map(root.Subgraphs, range(root.SubgraphsLength())):
+        yield subgraph.TensorsLength() + subgraph.OperatorsLength()
+        for tensor in map(subgraph.Tensors, range(subgraph.TensorsLength())):
+            sparsity = tensor.Sparsity()
+            yield tensor.VariantTensorsLength() + (sparsity.DimMetadataLength() if sparsity else 0)
+
+
 def _unpack(source: Source) -> Table:
-    root = generated("Model").GetRootAs(source)
-    # Tables may share their vectors, so a small file can describe a model that would take hours to unpack.
-    count = root.BuffersLength() + root.OperatorCodesLength() + root.SubgraphsLength()
-    for at in range(min(root.SubgraphsLength(), NODES)):
-        count += root.Subgraphs(at).TensorsLength() + root.Subgraphs(at).OperatorsLength()
-        if count > min(NODES, len(source) // 4):
-            raise ValueError(f"it lists {count} tensors, operators and buffers, and the limit is {NODES}")
+    metered = np.frombuffer(source, np.uint8).view(_Metered)
+    metered.budget = _Budget(4 * len(source))
+    root, count = generated("Model").GetRootAs(metered), 0
+    # Tables may share their vectors and strings, so a small file can describe a model that would take hours to unpack.
+    for more in _table_counts(root):
+        if (count := count + more) > min(NODES, len(source) // 4):
+            raise ValueError(f"it lists {count:,} tables, which is more than its size or the limit of {NODES:,} allows")
     model = generated("ModelT").InitFromObj(root)
     model.buffers = model.buffers or [generated("BufferT")()]
     if not model.subgraphs:
@@ -142,7 +166,7 @@ class _Budget:
 
 def _detach(table: Table, budget: _Budget) -> None:
     """Give a table its own copies of the vectors that are views of the file."""
-    fields = vars(table)
+    fields: dict[str, Any] = table.__dict__
     for name, value in fields.items():
         if isinstance(value, np.ndarray):
             budget.spend(value.nbytes)

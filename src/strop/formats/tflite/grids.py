@@ -49,9 +49,9 @@ class Grids:
             with within(f"operator {operator.label}"):
                 self._complete(operator, weights)
         ends = [tensor for subgraph in subgraphs for tensor in (*subgraph.inputs, *subgraph.outputs)]
-        for tensor in (*ends, *(tensor for operator in operators for tensor in self._relied_on(operator))):
-            if tensor in self._grids:
-                self._grids[tensor].movable = False
+        for fixed in (*ends, *(tensor for operator in operators for tensor in self._relied_on(operator))):
+            if fixed is not None and fixed in self._grids:
+                self._grids[fixed].movable = False
 
     def __getitem__(self, tensor: Tensor | None) -> Grid | None:
         """The grid as it is now."""
@@ -67,17 +67,13 @@ class Grids:
 
     def _complete(self, operator: Operator, weights: Mapping[Tensor, Array]) -> None:
         """Kernels never read the scale of a bias, or of what is only moved, so some files leave those out."""
-        if (
-            operator.name in MOVERS
-            and operator.outputs
-            and (source := next(filter(self.__getitem__, operator.inputs), None))
-        ):
-            for tensor in operator.outputs:
-                if tensor.dtype == source.dtype and self._grids[source].scale.size == 1:
-                    self._grids.setdefault(tensor, self._grids[source])
+        moved = next((x for x in operator.inputs if x in self._grids), None) if operator.name in MOVERS else None
+        for tensor in operator.outputs:
+            if moved and tensor.dtype == moved.dtype and self._grids[moved].scale.size == 1:
+                self._grids.setdefault(tensor, self._grids[moved])
         for data, filters, bias in _layers(operator):
             source, grid = self[data], self[filters]
-            if source and grid and bias in weights and bias not in self._grids and bias.dtype.kind == "i":
+            if source and grid and bias and bias in weights and bias not in self._grids and bias.dtype.kind == "i":
                 if grid.scale.size not in (1, weights[bias].size) or source.scale.size > 1:
                     raise StropError("Its bias does not fit the scales of its weights.")
                 self._add_weight(bias, weights[bias], Grid.of(bias.dtype, source.scale * grid.scale.squeeze()))

@@ -14,11 +14,10 @@ import numpy as np
 from flatbuffers import flexbuffers
 
 import strop.formats.tflite.rules  # noqa: F401 (fills the table of rules)
-from strop.errors import StropError, UnsupportedError
-from strop.errors import within
+from strop.errors import StropError, UnsupportedError, within
 from strop.formats.tflite.container import Container
 from strop.formats.tflite.registry import RULES, Rule
-from strop.formats.tflite.schema import Table, enum_names, numbers, reading, text
+from strop.formats.tflite.schema import Table, enum_names, generated, numbers, reading, text
 from strop.formats.tflite.tensors import Tensor, describe
 
 _CUSTOM = 32
@@ -62,7 +61,7 @@ def parse(container: Container, prefix: str) -> list[Subgraph]:
     subgraphs = []
     missing = defaultdict(list)
     for table, own in zip(model.subgraphs, tensors, strict=True):
-        operators = []
+        operators: list[Operator] = []
         for operator in table.operators or ():
             (name,), outputs = _pick(names, [operator.opcodeIndex], "operator code"), _pick(own, operator.outputs)
             title = outputs[0].name if outputs else f"#{len(operators)}"
@@ -150,7 +149,7 @@ def _operator(label: str, name: str, table: Table, tensors: Sequence[Tensor], ou
     while inputs and inputs[-1] is None:
         inputs.pop()
     given = table.builtinOptions or table.builtinOptions2
-    options, defaults = (_fields(given), _defaults(type(given))) if given else ({}, {})
+    options, defaults = (_fields(given), _defaults(type(given).__name__)) if given else ({}, {})
     if name.startswith("custom:") and table.customOptions is not None:
         with reading("Its table of options"):
             options = _custom_options(name, bytes(table.customOptions))
@@ -168,8 +167,8 @@ def _fields(options: Table) -> dict[str, Any]:
 
 
 @cache
-def _defaults(options_type: Any) -> dict[str, Any]:
-    return _fields(options_type())
+def _defaults(options: str) -> dict[str, Any]:
+    return _fields(generated(options)())
 
 
 @cache

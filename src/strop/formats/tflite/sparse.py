@@ -39,7 +39,7 @@ def stored_positions(sparsity: Table, shape: Shape, count: int) -> Array:
         inside = ((indices >= 0) & (indices < lengths[axis])).all() and (children <= lengths[axis]).all()
         if not inside or children.sum() != indices.size:
             raise ValueError("its sparse indices are out of range")
-        positions = np.repeat(positions, children) + indices * strides[axis]
+        positions = np.repeat(positions, children.astype(np.int64)) + indices * strides[axis]
     if positions.size != count:
         raise ValueError(f"it stores {count} elements, but its sparsity lists {positions.size}")
     return positions

@@ -82,7 +82,7 @@ def _retarget_reshapes(
         if target in producers and subgraph.operators[producers[target]].name == "PACK":
             at, position, axis = producers[target], axis, 0
             target = subgraph.operators[at].inputs[position]
-        if target in parsed.stored:
+        if target is not None and target in parsed.stored:
             lengths = draft.contents[target.place].view(target.dtype).copy()
             if lengths.size > axis and lengths[axis] != -1:
                 lengths[axis] = classes

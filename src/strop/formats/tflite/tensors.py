@@ -78,7 +78,7 @@ def describe(table: Table, place: Place, name: str, has_data: bool) -> Tensor:
 def _quantization(table: Table) -> Quantization | None:
     if table is not None and table.detailsType:
         raise UnsupportedError("Strop does not read block-wise or custom quantisation.")
-    if table is None or table.scale is None or not table.scale.any():
+    if table is None or table.scale is None or not table.scale.view(np.uint32).any():
         return None
     scale = np.asarray(table.scale, FLOAT32)
     zero_point = np.array(numbers(table.zeroPoint) or [0], np.int64)

@@ -36,7 +36,7 @@ def scaled(x: Value, factor: ArrayLike) -> Value:
 
 
 def top_half(multiplier: Array) -> Array:
-    return np.minimum((multiplier + (1 << 15)) >> 16, ONE)
+    return np.asarray(np.minimum((multiplier + (1 << 15)) >> 16, ONE))
 
 
 def divide_rounding(x: Value, divisor: Value | Array | int) -> Value:
@@ -59,18 +59,18 @@ def look_up(table: Array, x: Value, first: int) -> Value:
 
 def times(a: Array | int, b: Array | int) -> Array:
     """A product that keeps 15 bits fewer."""
-    return np.minimum((np.multiply(a, b) + (1 << 14)) >> 15, ONE)
+    return np.asarray(np.minimum((np.multiply(a, b) + (1 << 14)) >> 15, ONE))
 
 
 def shifted(x: Array, bits: int) -> Array:
     """`x` times 2**bits: saturated, or rounded with ties away from zero."""
     if bits >= 0:
-        return np.clip(x << bits, -ONE - 1, ONE)
+        return np.asarray(np.clip(x << bits, -ONE - 1, ONE))
     return np.asarray(np.sign(x) * ((abs(x) + (1 << -bits - 1)) >> -bits))
 
 
 def _fixed(real: float, whole_bits: int = 0) -> int:
-    return round(real * 2 ** (15 - whole_bits))
+    return round(real * (1 << 15 - whole_bits))
 
 
 def _exp_of_negative(x: Array, whole_bits: int) -> Array:
@@ -114,7 +114,7 @@ def tanh_table(whole_bits: int) -> Array:
 
 
 def interpolated(function: Callable[[Array], Array], low: float, high: float, x: Value) -> Value:
-    """`function` from 513 knots, for an `x` whose 16 bits span `low` to `high`. Each knot halves its segment's error."""
+    """`function` from 513 knots, for an `x` whose 16 bits span `low` to `high`. Knots halve their segments' errors."""
     exact = function(np.linspace(low, high, 1025)) * (ONE + 1)
 
     def nearest(y: Array) -> Array:

@@ -41,7 +41,7 @@ def _normalised(x: Value, weights: Value, bias: Value, scale: float) -> Value:
 
 
 def _limited(x: Value, limit: float, grid: Grid) -> Value:
-    steps = int(min(np.float32(limit) / grid.scale, grid.high))
+    steps = int(np.minimum(np.float32(limit) / grid.scale, grid.high))
     return ops.clip(x, -steps, steps) if steps > 0 else x
 
 

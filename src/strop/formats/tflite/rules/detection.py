@@ -13,6 +13,7 @@ from strop.graph.core import Value, Values
 from strop.graph.host import Host
 from strop.graph.types import FLOAT32, INT32, Array, TensorType
 
+HOST_CALLS = ("NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5", "custom:TFLite_Detection_PostProcess")
 _COUNT = TensorType(INT32, ())
 
 

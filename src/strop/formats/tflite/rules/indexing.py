@@ -7,7 +7,7 @@ import numpy as np
 from strop.errors import ShapeError, UnsupportedError
 from strop.formats.base import contents, known_contents
 from strop.formats.common.dynamic import nonzero, true_positions
-from strop.formats.limits import require_table_size, require_tensor_size
+from strop.formats.limits import require_table_size
 from strop.formats.tflite.registry import Setting, Static, tflite_rule
 from strop.formats.tflite.tensors import Tensor
 from strop.graph import ops
@@ -90,8 +90,8 @@ def embedding_lookup(indices: Setting, table: Value) -> Value:
 
 @tflite_rule("SCATTER_ND")
 def scatter_nd(indices: Setting, updates: Value, shape: Static) -> Value:
+    require_table_size(*shape.tolist())
     table = ops.full(shape.tolist(), 0, updates.dtype)
-    require_tensor_size(table.shape, table.dtype.itemsize)
     return ops.scatter_nd(table, indices, updates, "maximum" if updates.dtype == bool else "add")
 
 
@@ -99,7 +99,7 @@ def scatter_nd(indices: Setting, updates: Value, shape: Static) -> Value:
 def sparse_to_dense(
     indices: Setting, shape: Static, values: Setting, default: Setting, *, validate_indices: bool = False
 ) -> Value:
-    require_tensor_size(shape.tolist(), values.dtype.itemsize)
+    require_table_size(*shape.tolist())
     places = indices.reshape(-1, shape.size)
     table = ops.broadcast_to(default.reshape(), shape.tolist())
     return ops.scatter_nd(table, places, ops.broadcast_to(values, places.shape[:1]))
@@ -159,7 +159,7 @@ def _segments(data: Value, ids: Value, count: int, merge: Merge) -> Value:
     limits = np.finfo(data.dtype) if data.dtype.kind == "f" else np.iinfo(data.dtype)
     start = {"add": 0, "multiply": 1, "maximum": limits.min, "minimum": limits.max}[merge]
     table = ops.full((count + 1, *data.shape[ids.ndim :]), start, data.dtype)
-    require_tensor_size(table.shape, INT64.itemsize)
+    require_table_size(*table.shape)
     return ops.scatter_nd(table, ops.where(ids < 0, count, ids)[..., None], data, merge)[:count]
 
 
@@ -189,7 +189,7 @@ def embedding_bags(
     if combiner not in (0, 1, 2):
         raise UnsupportedError(f"There is no combiner {combiner}.")
     bags = shape[:-1].tolist()
-    require_tensor_size([*bags, *table.shape[1:]], table.dtype.itemsize)
+    require_table_size(*bags, *table.shape[1:])
 
     def total(x: Value) -> Value:
         return ops.scatter_nd(ops.full((*bags, *x.shape[1:]), 0), indices.astype(INT32)[:, :-1], x, "add")
