@@ -95,3 +95,12 @@ def optimized(path):
     options.log_severity_level = 4
     onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
     return path.with_name("optimized.onnx")
+
+
+def in_blocks(model, folder, symmetric):
+    """With each MatMul as a MatMulNBits."""
+    from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+
+    quantizer = MatMulNBitsQuantizer(model, block_size=16, is_symmetric=symmetric)
+    quantizer.process()
+    return write(quantizer.model.model, folder, "blocks.onnx")

@@ -22,7 +22,7 @@ def example_files(tmp_path, monkeypatch):
     exec(blocks("docs/training.md", "python")[0], {})
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/training.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/training.md", "docs/quantization.md"])
 def test_python_examples(page):
     exec("\n".join(blocks(page, "python")), {})
     assert Path("tuned.onnx").exists()
@@ -33,8 +33,9 @@ def test_converting():
     assert Path("converted.onnx").exists()
 
 
-def test_shell_examples():
-    for line in "".join(blocks("docs/commands.md", "sh")).splitlines():
+@pytest.mark.parametrize("page", ["docs/commands.md", "docs/quantization.md"])
+def test_shell_examples(page):
+    for line in "".join(blocks(page, "sh")).splitlines():
         program, *arguments = shlex.split(line)
         result = CliRunner().invoke(main, arguments, catch_exceptions=False)
         assert (program, result.exit_code) == ("strop", 0), result.output

@@ -5,7 +5,7 @@ import onnx
 import pytest
 from onnx import numpy_helper
 from onnx_models import make_model, node, normal, run_onnxruntime, write
-from quantized_models import FORMS, convolutional, optimized, pictures, quantized
+from quantized_models import FORMS, convolutional, in_blocks, optimized, pictures, quantized
 
 import strop
 
@@ -110,3 +110,36 @@ def test_weights_are_read_and_set_as_real_values(tmp_path):
     np.testing.assert_allclose(saved, model.weights["wd_quantized"], atol=abs(saved).max() / 120)
     with pytest.raises(strop.StropError, match="cannot hold NaN"):
         model.weights["w1_quantized"] = normal(8, 3, 3, 3) * np.nan
+
+
+@pytest.mark.parametrize("symmetric", [True, False])
+def test_packed_weights_train(tmp_path, symmetric):
+    nodes = [node("MatMul", "x a", "h"), node("Relu", "h", "r"), node("MatMul", "r w", "y")]
+    stored = {"a": normal(192, 24) / 50, "w": normal(24, 4) / 20}
+    stored["a"][:16, 0] = 0  # a block with no scale
+    model = make_model(nodes, {"x": ["n", 192]}, {"y": ["n", 4]}, stored, opset=21)
+    path = in_blocks(model, tmp_path, symmetric)
+    training, held_back = ((x.reshape(len(x), -1), y) for x, y in (TRAINING, HELD_BACK))
+    trainer = strop.Trainer(load(path), optimizer=strop.Adam(3e-3))
+    trainer.model.save(tmp_path / "same.onnx")
+    assert onnx.load(tmp_path / "same.onnx") == onnx.load(path)
+    assert [each.shape for each in trainer.model.weights.values()] == [(24, 12, 16), (4, 2, 16)]
+    trainer.fit(training, epochs=5)
+    assert_saves_what_it_reports(trainer, tmp_path / "tuned.onnx", held_back)
+    with pytest.raises(strop.StropError, match="Cannot replace the head"):
+        trainer.model.replace_head(3)
+
+
+def test_a_new_head_for_float_weights_with_a_scale_for_each_class(tmp_path):
+    nodes = [
+        node("QuantizeLinear", "w scale zero", "codes", axis=0),
+        node("DequantizeLinear", "codes scale zero", "rounded", axis=0),
+        node("Gemm", "x rounded", "y", transB=1),
+    ]
+    stored = {"w": normal(3, 192), "scale": np.float32([0.001, 0.003, 0.002]), "zero": np.zeros(3, np.int8)}
+    model = load(write(make_model(nodes, {"x": ["n", 192]}, {"y": ["n", 3]}, stored), tmp_path))
+    model.replace_head(4)
+    training, held_back = ((x.reshape(len(x), -1), y) for x, y in (TRAINING, HELD_BACK))
+    trainer = strop.Trainer(model, optimizer=strop.Adam(1e-2))
+    trainer.fit(training, epochs=3)
+    assert_saves_what_it_reports(trainer, tmp_path / "tuned.onnx", held_back)

@@ -145,7 +145,7 @@ class OnnxFile(ModelFile):
             current = self._contents.current()
             if current.quantized:
                 fresh = {variable.name: array for variable, array in head.fresh(classes, keep).items()}
-                rewritten |= current.quantized.store_fresh(model, fresh)
+                rewritten |= current.quantized.store_fresh(model, fresh, current.read)
             write_annotations(model, labels, self.preprocessing)
             kept = {name: value for name, value in current.stored.items() if name not in rewritten}
             contents = self._take_apart(model, kept)

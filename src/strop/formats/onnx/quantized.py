@@ -8,11 +8,14 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
 from onnx import ModelProto, NodeProto, helper, numpy_helper
 
+from strop.errors import ShapeError
+from strop.formats.onnx.packed import block_zeros, packed, unpacked
 from strop.formats.onnx.protos import add_tensor, all_graphs, count_readers, local_tensors
 from strop.formats.onnx.rules.quantized import along, integer_type
 from strop.formats.quantized import Grid, Quantization, QuantizedWeight
@@ -84,6 +87,7 @@ class QuantizedTensors:
         self._consumers = {name: node for node in graph.node for name in node.input}
         self._uses: dict[str, _Use] = {}  # of each weight
         self._activations: dict[str, Grid] = {}  # by the name of a scale
+        self._packed: dict[str, int] = {}  # the width of the codes of each weight that is stored several to a byte
         uses = [use._replace(codes=self._source(use.codes)) for node in graph.node for use in self._uses_in(node)]
         uses = [use for use in uses if use.scale in stored and (not use.zero or use.zero in stored)]
         self._find_weights([use for use in uses if use.codes in stored])
@@ -91,6 +95,8 @@ class QuantizedTensors:
         for node in graph.node:
             if node.op_type in _BIASES:
                 self._find_bias(node)
+            elif node.op_type == "MatMulNBits":
+                self._find_packed(node)
         # Keeping protobuf messages would keep the whole file in memory.
         self._types = {name: read(name).dtype for use in self._uses.values() for name in use[:3] if name}
         self._shapes = {name: read(name).shape for name in (*self._types, *self._activations)}
@@ -157,6 +163,24 @@ class QuantizedTensors:
         self._uses[use.codes] = use
         return weight
 
+    def _find_packed(self, node: NodeProto) -> None:
+        """Its master is [columns, blocks, block size]. A node that does not add up is left for its rule to refuse."""
+        name, scales, zeros, groups = (_input(node, at) for at in range(1, 5))
+        columns, block, bits = (int(_attribute(node, *each)) for each in (("N", 0), ("block_size", 0), ("bits", 4)))
+        if groups or self._readers[name] > 1 or not all(x in self._stored for x in (name, scales, zeros or name)):
+            return
+        with suppress(ShapeError, ValueError, ZeroDivisionError):
+            scale = ops.constant(self._read(scales).reshape(columns, -1), np.float32)
+            zero = block_zeros(ops.constant(self._read(zeros)) if zeros else None, scale, bits)
+            codes = unpacked(ops.constant(self._read(name)), bits).reshape(*scale.shape, block)
+            # Its quantiser gives some blocks a negative scale, and those that are all zeros none.
+            settings = [ops.where(ops.equal(scale, 0), 1, scale)[..., None], zero.reshape(*scale.shape, 1)]
+            array, step, centre = Graph([], [codes, *settings]).evaluate()
+            if array.dtype == centre.dtype == np.uint8:
+                grid = Grid(array.dtype, step, centre.astype(np.int16), 0, (1 << bits) - 1)
+                self._add_weight(_Use(name, "", ""), array, grid)
+                self._packed[name] = bits
+
     def _find_activations(self, model: ModelProto, uses: list[_Use]) -> None:
         """Tensors with equal scales keep them equal, whether or not the file stores the number once."""
         counts = Counter(use.scale for use in uses)
@@ -217,6 +241,8 @@ class QuantizedTensors:
         values = {name: self._as_stored(name, grid.scale) for name, grid in self._activations.items() if grid.movable}
         for name, weight in self.quantization.weights.items():
             values |= self._named(name, weight.codes.value, *weight.grid.operands())
+        for name, bits in self._packed.items():
+            values[name] = packed(values[name], bits).reshape(*self._shapes[name])
         return values
 
     def for_training(self) -> dict[str, Value]:
@@ -241,7 +267,7 @@ class QuantizedTensors:
                 values[use.zero] = ops.reshape(zero.astype(self._types[use.zero]), self._shapes[use.zero])
         return values
 
-    def store_fresh(self, model: ModelProto, fresh: Mapping[str, Array]) -> set[str]:
+    def store_fresh(self, model: ModelProto, fresh: Mapping[str, Array], read: Callable[[str], Array]) -> set[str]:
         """Quantise the float tensors that a new head has put into `model`. Returns the names that got new data."""
         arrays: dict[str, Array] = {}
         for name, (codes, grid) in self.quantization.quantize_fresh(fresh).items():
@@ -253,6 +279,7 @@ class QuantizedTensors:
                     own = self._own_name(model, name, setting)
                     arrays[own] = array.reshape(shape).astype(self._types[setting])
         tensors = local_tensors(model.graph)
+        arrays |= _resized_settings(model, fresh, read)
         for name, array in arrays.items():
             if name in tensors:
                 tensors[name].CopyFrom(numpy_helper.from_array(array, tensors[name].name))
@@ -272,3 +299,26 @@ class QuantizedTensors:
                 at = list(node.input).index(setting, list(node.input).index(codes))
                 node.input[at] = own
         return own
+
+
+def _resized_settings(model: ModelProto, fresh: Mapping[str, Array], read: Callable[[str], Array]) -> dict[str, Array]:
+    """Quantisation-aware exporters keep float weights, and round them with a scale for each class.
+
+    Those scales stay while the weights train, so each new class gets the widest of the old ones.
+    """
+    arrays: dict[str, Array] = {}
+    rounded: dict[str, Array] = {}
+    stored, readers = local_tensors(model.graph), count_readers(model.graph)
+    for node in model.graph.node:
+        weights = {"QuantizeLinear": fresh, "DequantizeLinear": rounded}.get(node.op_type, {})
+        if _input(node, 0) in weights:
+            weight = weights[node.input[0]]
+            if weights is fresh:
+                rounded[node.output[0]] = weight
+            settings = [name for name in node.input[1:] if name]
+            if all(name in stored for name in settings) and (scale := read(settings[0])).ndim == 1 and scale.size > 1:
+                for at, name in enumerate(settings, 1):
+                    node.input[at] = name if readers[name] <= 2 else f"{name}_head"
+                    count = weight.shape[int(_attribute(node, "axis", 1))]
+                    arrays[node.input[at]] = np.full(count, read(name)[scale.argmax()])
+    return arrays

@@ -5,12 +5,12 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from strop.errors import ShapeError
+from strop.formats.onnx.packed import block_zeros, unpacked
 from strop.formats.onnx.registry import Floats, Ints, Setting, Strings, find_rule, onnx_rule
 from strop.formats.onnx.rules import activations, products, recurrent, windows
 from strop.formats.onnx.rules.quantized import MICROSOFT, UINT8, along, coded, dynamic_quantize_linear, real
 from strop.graph import ops
 from strop.graph.core import Value, Values
-from strop.graph.elementwise import shift_right
 
 
 def _binary(name: str, function: Callable[[Value, Value], Value]) -> None:
@@ -226,14 +226,6 @@ def dynamic_lstm(
     )
 
 
-def _unpacked(packed: Value, bits: int) -> Value:
-    """The numbers in each byte, lowest bits first, along the last axis."""
-    if bits == 8:
-        return packed
-    fields = shift_right(packed[..., None], list(range(0, 8, bits))) & ((1 << bits) - 1)
-    return fields.reshape(*packed.shape[:-1], -1)
-
-
 @onnx_rule("MatMulNBits", domain=MICROSOFT)
 def matmul_blocks(
     a: Value,
@@ -250,12 +242,10 @@ def matmul_blocks(
     accuracy_level: int = 0,  # the least precision that the file allows
     weight_prepacked: Literal[0] = 0,
 ) -> Value:
-    codes, scales = _unpacked(packed.reshape(N, -1), bits)[:, :K], scales.reshape(N, -1)
-    if zeros is None:
-        zeros = ops.full(scales.shape, 1 << (bits - 1), UINT8)
-    elif zeros.dtype == UINT8:
-        zeros = _unpacked(zeros.reshape(N, -1), bits)[:, : scales.shape[1]]
-    zeros = zeros.reshape(N, -1)
+    codes, scales = packed.reshape(N, -1), scales.reshape(N, -1)
+    if codes.size < scales.size * block_size:  # training hands its codes over one to a byte
+        codes = unpacked(codes, bits)
+    codes, zeros = codes[:, :K], block_zeros(zeros, scales, bits)
     if groups is None:
         weights = real(codes, scales, zeros, 1, block_size)
     else:
@@ -277,9 +267,7 @@ def gather_blocks(
     quantize_axis: int = 1,
 ) -> Value:
     if table.dtype == UINT8:
-        table = _unpacked(table, bits)
-        middle = ops.full(scales.shape, 1 << (bits - 1), UINT8)
-        zeros = middle if zeros is None else _unpacked(zeros, bits)[..., : scales.shape[-1]]
+        table, zeros = unpacked(table, bits), block_zeros(zeros, scales, bits)
     zeros = ops.zeros_like(scales) if zeros is None else zeros
     spread = (ops.broadcast_to(along(each, table, quantize_axis, block_size), table.shape) for each in (scales, zeros))
     codes, scale, zero = (ops.take(each, indices, gather_axis) for each in (table, *spread))
