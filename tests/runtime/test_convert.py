@@ -189,12 +189,21 @@ def test_a_constant_that_grows_with_the_batch_makes_a_loop_over_samples(tmp_path
     assert_close(runner(path)(normal(5, 3)), [normal(5, 3) + np.float32([1, 2, 3])])
 
 
+def test_a_convolution_through_space_to_batch_takes_any_size(tmp_path):
+    source = corpus_model("dilated_conv.tflite")
+    run = runner(converted(source, tmp_path))
+    for shape in [(1, 1, 1, 3), (2, 9, 12, 3), (3, 16, 7, 3)]:
+        assert_close(run(normal(*shape)), LiteRT(source)(normal(*shape)))
+
+
 def test_an_axis_that_cannot_stay_free_is_named_and_can_be_fixed(tmp_path):
-    source, x = corpus_model("dilated_conv.tflite"), normal(2, 9, 12, 3)
-    with pytest.raises(StropError, match=r"SpaceToBatchND.*--shape"):
+    builder, x = Builder(), normal(1, 9, 3)
+    y = builder.op("ARG_MAX", builder.input((1, -1, 3), name="x"), np.int32(1), out="int32", output_type=2)
+    source = builder.returns(y).save(tmp_path / "source.tflite")
+    with pytest.raises(StropError, match=r"ARG_MAX.*--shape"):
         converted(source, tmp_path)
-    assert not list(tmp_path.iterdir())
-    assert_close(runner(converted(source, tmp_path, shapes={"input_1": x.shape}))(x), LiteRT(source)(x))
+    assert list(tmp_path.iterdir()) == [source]
+    assert_close(runner(converted(source, tmp_path, shapes={"x": x.shape}))(x), LiteRT(source)(x))
 
 
 @pytest.mark.parametrize(

@@ -44,7 +44,7 @@ def save(network: Network, path: Path, shapes: Shapes, state: Sequence[str] = ()
         write = save_tflite
     if write:
         try:
-            with building, within(f"Cannot convert {network.file.path}"):
+            with building, within(f"Cannot make {path}"):
                 write(network, path, shapes)
         except ContentsNeeded as error:
             raise UnsupportedError(str(error), remedy="It can be saved only in its own format.") from error

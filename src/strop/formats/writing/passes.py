@@ -12,6 +12,7 @@ import numpy as np
 from strop.compiler.simplify import simplify
 from strop.errors import UnsupportedError
 from strop.formats.writing.calls import Call, lower, without_repeats
+from strop.formats.writing.dilation import find_dilation
 from strop.formats.writing.idioms import find_idioms
 from strop.formats.writing.layout import cancel_transposes
 from strop.formats.writing.resizing import find_resizing
@@ -42,7 +43,7 @@ class Target(NamedTuple):
 def prepare(graph: Graph, target: Target, storage: Storage) -> Graph:
     """Bodies are left as they are, for the writer to prepare when it comes to them."""
     graph = simplify(lower(trace(graph, [x.type for x in graph.inputs]), _tidy))
-    graph = find_idioms(simplify(cancel_transposes(find_resizing(graph))))
+    graph = find_idioms(simplify(cancel_transposes(find_resizing(find_dilation(graph)))))
     graph = simplify(cancel_transposes(lower(graph, target.layers)))
     graph = simplify(dequantize_last(_fused(graph, target)))
     graph = lower(storage.store(simplify(lower(graph, target.operators))), target.views)

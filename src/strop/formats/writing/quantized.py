@@ -41,7 +41,7 @@ def between_codes(graph: Graph, quantization: Quantization) -> Graph:
             low, high, scale, zero = grid
             return _through_codes(low, high, primitive(*operands), ops.constant(scale), ops.constant(zero))
         if isinstance(primitive, Dequantize) and operands[0] in graph.inputs and operands[0].dtype == _INT8:
-            return _through_codes(-128, 127, primitive(*operands), *operands[1:])
+            return _through_codes(-128, 127, primitive(*operands), operands[1], operands[2])
         return None
 
     outputs = list(graph.rewrite(rule).outputs)
@@ -57,7 +57,7 @@ def _snapped(low: int, high: int, x: Value, scale: Value, zero: Value) -> Value 
     if isinstance(clip, Clip) and scale.scalar is not None and zero.scalar is not None:
         least, most = np.rint(np.array([clip.low, clip.high]) / scale.scalar) + zero.scalar
         if least > low or most < high:
-            x = clip(_through_codes(low, high, *x.node.inputs, scale, zero) or x)
+            x = clip(_through_codes(low, high, x.node.inputs[0], scale, zero) or x)
         elif clip.high < np.inf:
             (x,) = x.node.inputs
     return _through_codes(low, high, x, scale, zero)
