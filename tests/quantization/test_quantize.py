@@ -7,11 +7,14 @@ import onnx
 import pytest
 from click.testing import CliRunner
 from onnx_models import corpus_model, ints, make_model, node, normal, run_onnxruntime, write
+from PIL import Image
 from quantized_models import convolutional, optimized, pictures
 from tflite_models import Builder, LiteRT, Spec
 
 import strop
+from strop import demo
 from strop.cli import main
+from strop.data import Arrays, Loader
 
 X, Y = pictures(32)
 LOADING = {"backends": ["reference"]}
@@ -169,3 +172,21 @@ def test_mistakes_are_named_and_write_nothing(tmp_path):
         with pytest.raises(strop.StropError, match=message):
             strop.quantize(*arguments, **LOADING)
     assert not path.exists()
+
+
+def test_a_folder_of_pictures_and_a_loader(tmp_path):
+    arrays = np.load(demo.PICTURES)
+    x, y, labels = arrays["x"][:40], arrays["y"][:40], strop.load(demo.MODEL).labels
+    for at, (picture, label) in enumerate(zip(x, y, strict=True)):
+        (folder := tmp_path / "pictures" / labels[label]).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(picture[0]).save(folder / f"{at}.png")
+    for data, setting in ((tmp_path / "pictures", "0..255"), (Loader(Arrays(x, y)), None)):
+        report = strop.quantize(demo.MODEL, tmp_path / "int8.onnx", data, preprocessing=setting, **LOADING)
+        assert report["after"]["accuracy"] > 0.8
+        assert 0 < report["error"] < 0.05
+    (tmp_path / "unsorted").mkdir()
+    folder.rename(tmp_path / "unsorted" / "any")
+    report = strop.quantize(
+        demo.MODEL, tmp_path / "int8.onnx", tmp_path / "unsorted", preprocessing="0..255", **LOADING
+    )
+    assert (report["mode"], list(report["after"])) == ("calibrated", ["bytes"])

@@ -17,6 +17,7 @@ from strop.cli import options
 @click.option("--weights-only", is_flag=True, help="Keep float arithmetic, and use DATA only to compare the files.")
 @click.option("--validation", type=options.FILE, help="Compare the two files on this data.  [default: DATA]")
 @click.option("--samples", type=options.COUNT, default=512, show_default=True, help="How many to calibrate on.")
+@click.option("--preprocessing", metavar="SETTING", help="How pictures, sounds or text become inputs, such as 0..1.")
 @options.loading
 @options.as_json
 def quantize(model_path: Path, data: Path | None, output: Path, as_json: bool, **settings: Any) -> None:

@@ -13,14 +13,18 @@ from typing import Any
 import numpy as np
 
 from strop.data import Arrays, Loader, NumpyFile, as_producer, open_data
+from strop.data.settings import Setting
+from strop.data.shapes import Dims
 from strop.errors import StropError, UnsupportedError, within
 from strop.formats.quantizing import FEWEST_ELEMENTS, Plan, Quantizer, plan_integers
 from strop.graph.types import FLOAT64, Array
 from strop.runtime.model import Model, load
+from strop.runtime.preprocessing import declaration
 from strop.runtime.settings import require_count
 from strop.runtime.tensors import as_numbers, in_order
 from strop.system.destinations import require_destination
 from strop.training.calibration import calibrate
+from strop.training.intake import open_loader
 from strop.training.trainer import Trainer
 
 SAMPLES = 512
@@ -34,13 +38,15 @@ def quantize(
     weights_only: bool = False,
     validation: Any = None,
     samples: int = SAMPLES,
+    preprocessing: Setting = None,
     **loading: Any,
 ) -> dict[str, Any]:
     """Write the float ONNX, TFLite or circle file `source` with int8 weights. Its inputs and outputs stay as they are.
 
     With `data` (an input array, or anything that a `Trainer` takes) the layers compute in integers too, on ranges
     measured on up to `samples` of it, unless `weights_only` is set. The two files are compared on `validation`, or
-    else on `data`. `loading` holds keywords for `load`. Returns plain data, ready for JSON.
+    else on `data`. `preprocessing` is for pictures, sounds or text, and `loading` holds keywords for `load`. Returns
+    plain data, ready for JSON.
     """
     source, destination = Path(source), Path(destination)
     require_count("samples", samples)
@@ -51,7 +57,9 @@ def quantize(
         raise StropError(f"{destination} must end as {source} does.", remedy="Use `strop convert` to change formats.")
     files = [Path(each) for each in (source, data, validation) if isinstance(each, str | os.PathLike)]
     require_destination(destination, sparing=files)
-    calibration, judge = (None if each is None else _Samples.of(before, each, samples) for each in (data, validation))
+    calibration, judge = (
+        None if each is None else _Samples.of(before, each, samples, preprocessing) for each in (data, validation)
+    )
     judge = judge or calibration
     scores = judge.scores(before) if judge else {}
 
@@ -98,34 +106,45 @@ def _size(path: Path, model: Model) -> int:
 class _Samples:
     """Data, cut into calls that the file takes as it stands. They are drawn at random: data is often sorted."""
 
-    labelled: Any  # the data as it was given, if it has targets
+    labelled: Loader | None  # all of it, if it has targets
     loader: Loader
     most: int
 
     @staticmethod
-    def of(model: Model, data: Any, most: int) -> _Samples:
-        names, dims = model.inputs.names, None
+    def of(model: Model, data: Any, most: int, preprocessing: Setting) -> _Samples:
+        names = model.inputs.names
+        dims: Dims = None
         if isinstance(data, str | os.PathLike):
-            producer, dims, *_ = open_data(data, model.inputs, model.labels)
+            told = declaration(model.network)
+            producer, dims, *_ = open_data(data, model.inputs, model.labels, preprocessing=preprocessing, declared=told)
+        elif isinstance(data, Loader):
+            producer, dims = data.producer, data.input_dims
         else:
             producer = Arrays(data) if isinstance(data, np.ndarray | Mapping) else as_producer(data)
         declared = next((each.shape[0] for each in model.inputs if len(each.shape) > 1), None)
-        if isinstance(producer, Arrays | NumpyFile):  # arrays are in the model's layout, which may be time-major
+        # Arrays are in the model's layout, which may be time-major.
+        if isinstance(producer, Arrays | NumpyFile) and not isinstance(data, Loader):
             x, y = producer.pair(dims, None) if isinstance(producer, NumpyFile) else (producer.x, producer.y)
             arrays = tuple(map(as_numbers, in_order(x, names, "inputs"), names))
             found = model.network.sample_axes([each.shape for each in arrays])
             has_targets = y is not None and len(y) > 0
             loader, declared = Loader(Arrays(arrays, input_axes=found.axes), dict.fromkeys(names)), found.declared
         else:
-            loader = Loader(producer, dims or {each.name: each.shape[1:] for each in model.inputs})
+            dims = dims or {each.name: each.shape[1:] for each in model.inputs}
+            loader = data if isinstance(data, Loader) else Loader(producer, dims)
             with closing(loader.batches()) as batches:
                 has_targets = bool(next(batches).targets)
         size = declared or 1
         if (loader.count or size) < size:
             raise StropError(f"The model takes {size} samples at a time, but the data has {loader.count}.")
-        samples = _Samples(data if has_targets else None, replace(loader, batch_size=size, shuffle=True), most)
-        for arrays in itertools.islice(samples.calls(model), 1):
-            model.network.run(arrays)  # data that does not fit is refused in the model's own words
+        # Pictures that were gathered only for calibration lie in folders that are not the model's classes.
+        widths = [n for n in model.outputs[0].shape[1:] if n != 1] or [2]
+        if producer.classes and len(producer.classes) not in widths:
+            has_targets = False
+        labelled = open_loader(model, data, model.outputs.names[:1], preprocessing) if has_targets else None
+        samples = _Samples(labelled, replace(loader, batch_size=size, shuffle=True, augment=None), most)
+        for first in itertools.islice(samples.calls(model), 1):
+            model.network.run(first)  # data that does not fit is refused in the model's own words
         return samples
 
     def calls(self, model: Model) -> Iterator[list[Array]]:
@@ -140,7 +159,7 @@ class _Samples:
                     yield arrays
 
     def scores(self, model: Model) -> dict[str, float]:
-        return {} if self.labelled is None else Trainer(model).evaluate(self.labelled)
+        return {} if self.labelled is None else Trainer(model).evaluate(self.labelled, Loader.batch_size)
 
 
 def _relative_error(before: Model, after: Model, calls: Iterable[list[Array]]) -> float | None:
