@@ -233,6 +233,11 @@ def test_unsupported_operators_are_listed_together(tmp_path):
     [
         lambda b, x: b.op("TILE", x, [1, 2**30, 2**30, 1]),
         lambda b, x: b.op("RESIZE_BILINEAR", x, [2**30, 2**30], align_corners=False),
+        lambda b, x: b.op("RESIZE_NEAREST_NEIGHBOR", x, [1, 2**25], align_corners=False),
+        lambda b, x: b.op("RFFT2D", x, [1, 2**25], out="complex64"),
+        lambda b, x: b.op("RFFT2D", x, [1, 0], out="complex64"),
+        lambda b, x: b.op("GATHER", x, [0], batch_dims=-(2**30)),
+        lambda b, x: b.op("UNIDIRECTIONAL_SEQUENCE_LSTM", fused_activation_function=4),
         lambda b, x: b.op("RANGE", 0.0, 1e30, 1.0),
         lambda b, x: b.op("PAD", x, [[2**30, 0]] * 4),
         lambda b, x: b.op("MAX_POOL_2D", x, filter_height=2**30, filter_width=2**30, stride_h=1, stride_w=1),
@@ -244,7 +249,7 @@ def test_unsupported_operators_are_listed_together(tmp_path):
 def test_absurd_files_are_refused(absurd, tmp_path):
     b = Builder()
     path = b.returns(absurd(b, b.input((1, 2, 2, 1)))).save(tmp_path / "m.tflite")
-    with pytest.raises(StropError, match=r"m\.tflite.*(limit|negative)"):
+    with pytest.raises(StropError, match=r"m\.tflite.*(limit|negative|batch axes|missing)"):
         load(path)(normal(1, 2, 2, 1))
 
 

@@ -62,7 +62,8 @@ class Trainer:
         if not isinstance(ignore_index, Integral):
             raise StropError(f"ignore_index must be a whole number, not {ignore_index!r}.")
         self.model, self.memory_budget = model, memory_budget
-        self.defaults = declared = model.network.file.training
+        declared = model.network.file.training
+        self.defaults: TrainingDefaults = declared
         if optimizer is None and declared.optimizer:
             optimizer = getattr(optimizers, declared.optimizer[0])(**declared.optimizer[1])
             schedule = schedule or declared.schedule

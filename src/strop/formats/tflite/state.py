@@ -55,7 +55,7 @@ def find_state(model: Parsed) -> dict[str, Memory]:
 
 
 def _takes_sequences(operator: Operator) -> bool:
-    x = operator.inputs[0] if "SEQUENCE" in operator.name else None
+    x = operator.inputs[0] if operator.states and "SEQUENCE" in operator.name else None
     return x is not None and (len(x.signature) != 3 or x.signature[not operator.options.get("time_major")] != 1)
 
 

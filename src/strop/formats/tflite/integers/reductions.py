@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from strop.formats.base import contents
-from strop.formats.limits import require_table_size
 from strop.formats.tflite.integers.call import Call, kernel
 from strop.formats.tflite.integers.fixed import (
     ONE,
@@ -15,6 +14,7 @@ from strop.formats.tflite.integers.fixed import (
     saturated,
     scaled,
 )
+from strop.formats.tflite.rules.signals import require_lengths
 from strop.formats.tflite.rules.windows import window_over
 from strop.graph import ops
 from strop.graph.core import Value
@@ -59,7 +59,7 @@ def resize_bilinear(call: Call) -> Sequence[Value]:
     if x.dtype == np.uint8:
         return call.apply(call.inputs)
     size = _static(call, 1)
-    require_table_size(*size)
+    require_lengths(size)
     y = x.astype(INT32 if x.dtype.itemsize == 1 else INT64)
     for axis, (old, new) in enumerate(zip(x.shape[1:3], size, strict=True), 1):
         corners = call.options.get("align_corners", False) and new > 1

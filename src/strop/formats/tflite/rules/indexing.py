@@ -62,7 +62,7 @@ def reverse(x: Value, axes: Static) -> Value:
 
 @tflite_rule("REVERSE_SEQUENCE")
 def reverse_sequence(x: Value, lengths: Setting, *, seq_dim: int = 0, batch_dim: int = 0) -> Value:
-    ends = lengths.astype(INT64).reshape(-1, *[1] * (x.ndim - batch_dim - 1))
+    ends = lengths.astype(INT64).reshape(-1, *[1] * (x.ndim - resolve_axis(batch_dim, x.ndim) - 1))
     at = ops.positions(x, seq_dim)
     return ops.take_along_axis(x, ops.broadcast_to(ops.where(at < ends, ends - 1 - at, at), x.shape), seq_dim)
 
@@ -72,6 +72,8 @@ def gather(table: Value, indices: Setting, *, axis: int = 0, batch_dims: int = 0
     if not batch_dims:
         return ops.take(table, indices, axis)
     axis, shared = resolve_axis(axis, table.ndim), batch_dims + indices.ndim * (batch_dims < 0)
+    if not 0 <= shared <= axis:
+        raise ShapeError(f"It cannot gather along axis {axis} with {batch_dims} batch axes.")
     before, after = table.shape[:axis], table.shape[axis + 1 :]
     flat = indices.reshape(*indices.shape[:shared], *[1] * (axis - shared), -1, *[1] * len(after))
     picked = ops.take_along_axis(table, ops.broadcast_to(flat, (*before, flat.shape[axis], *after)), axis)

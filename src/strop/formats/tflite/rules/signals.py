@@ -1,22 +1,31 @@
 """Resizing, Fourier transforms and rotations. A complex tensor has a last axis of two: real and imaginary parts."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
+from strop.errors import ShapeError
 from strop.formats.common.fourier import dft, fit_length
 from strop.formats.common.resize import Filter, pick_nearest
-from strop.formats.limits import require_table_size
 from strop.formats.tflite.registry import Setting, Static, tflite_rule
 from strop.graph import ops
 from strop.graph.core import Value
 from strop.graph.quantization import round_away
 from strop.graph.types import FLOAT32, Array
 
+LONGEST = 1 << 20
 _LINEAR = Filter(cubic=None, antialias=False, exclude_outside=False)
+
+
+def require_lengths(lengths: Sequence[int]) -> None:
+    """Several tables are worked out along each axis of a resize or a transform."""
+    if min(lengths) < 1 or max(lengths) > LONGEST:
+        raise ShapeError(f"It asks for the lengths {list(lengths)}, and the limits are 1 and {LONGEST:,}.")
 
 
 def _cells(x: Value, size: Array, align_corners: bool, offset: float) -> list[Array]:
     """Where each new row and column lies among the old, in LiteRT's float32 arithmetic, which decides the ties."""
-    require_table_size(*size.tolist())
+    require_lengths(size.tolist())
     cells = []
     for old, new in zip(x.shape[1:3], size.tolist(), strict=True):
         corners = align_corners and new > 1
@@ -42,7 +51,7 @@ def resize_nearest(x: Value, size: Static, *, align_corners: bool = False, half_
 @tflite_rule("RFFT2D")
 def real_fft_2d(x: Value, lengths: Static) -> Value:
     height, width = lengths.tolist()
-    require_table_size(height, width)
+    require_lengths([height, width])
     parts = dft(fit_length(x, width), bins=width // 2 + 1)
     columns = [fit_length(ops.moveaxis(each, -2, -1), height) for each in parts]
     return ops.stack([ops.moveaxis(each, -1, -2) for each in (dft(*columns) if height > 1 else columns)], -1)
