@@ -17,6 +17,7 @@ from strop.data import Augment, Batch, Loader
 from strop.data.classes import numbered
 from strop.data.text import IGNORED
 from strop.errors import StropError
+from strop.formats.base import TrainingDefaults
 from strop.runtime.model import Model
 from strop.runtime.settings import require_amount, require_count
 from strop.runtime.tensors import as_numbers, in_order
