@@ -14,7 +14,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from strop.backends.cpu.targets import Target
-from strop.graph.types import BOOL, INT32, INT64, DType
+from strop.backends.formulas.registers import Code
+from strop.backends.formulas.registers import Reg as Reg
+from strop.graph.types import BOOL, FLOAT32, INT32, INT64, DType
 
 BYTE: DType = np.dtype(np.uint8)
 
@@ -40,41 +42,6 @@ def _literal(number: Any, dtype: DType) -> str:
     return str(int(number) if dtype.kind in "biu" else int.from_bytes(np.array(number, dtype).tobytes(), "little"))
 
 
-def _operator(symbol: str, *, reflected: bool = False) -> Callable[[Any, Any], Reg]:
-    def method(self: Reg, other: Reg | float) -> Reg:
-        a, b = self, self.like(other)
-        return self.code.binary(symbol, *((b, a) if reflected else (a, b)))
-
-    return method
-
-
-class Reg:
-    """A value in a register, or a literal. Python's operators emit instructions."""
-
-    __slots__ = ("code", "dtype", "lanes", "name", "number", "type")
-
-    def __init__(self, code: Builder, name: str, dtype: DType, lanes: int, number: Any = None) -> None:
-        self.code, self.name, self.dtype, self.lanes = code, name, dtype, lanes
-        self.number = number  # of a literal
-        self.type = llvm_type(dtype, lanes)
-
-    def __str__(self) -> str:
-        return f"{self.type} {self.name}"
-
-    def like(self, other: Reg | float) -> Reg:
-        return other if isinstance(other, Reg) else self.code.constant(other, self.dtype, self.lanes)
-
-    __add__, __radd__ = _operator("+"), _operator("+", reflected=True)
-    __sub__, __rsub__ = _operator("-"), _operator("-", reflected=True)
-    __mul__, __rmul__ = _operator("*"), _operator("*", reflected=True)
-    __truediv__, __rtruediv__, __mod__ = _operator("/"), _operator("/", reflected=True), _operator("%")
-    __and__, __or__, __xor__ = _operator("&"), _operator("|"), _operator("^")
-    __lshift__, __rshift__ = _operator("<<"), _operator(">>")
-    __lt__, __gt__ = _operator("<"), _operator("<", reflected=True)
-    __le__, __ge__ = _operator("<="), _operator("<=", reflected=True)
-    equals, differs = _operator("=="), _operator("!=")
-
-
 class Pointer(NamedTuple):
     name: str
     dtype: DType  # of what it points to
@@ -87,7 +54,7 @@ class Pointer(NamedTuple):
         return BYTE if self.dtype == BOOL else self.dtype
 
 
-class Builder:
+class Builder(Code):
     """One module, built a function at a time."""
 
     def __init__(self, target: Target) -> None:
@@ -102,6 +69,9 @@ class Builder:
         return "\n".join(
             [f'target triple = "{self.target.triple}"', *self.declarations.values(), *self.lines, attributes]
         )
+
+    def type_name(self, dtype: DType, lanes: int) -> str:
+        return llvm_type(dtype, lanes)
 
     def fresh(self) -> str:
         self._count += 1
@@ -165,6 +135,14 @@ class Builder:
 
     def intrinsic(self, name: str, x: Reg, *others: Reg) -> Reg:
         return self.call(f"llvm.{name}.{mangled(x.dtype, x.lanes)}", (x.dtype, x.lanes), x, *others)
+
+    def negate(self, x: Reg) -> Reg:
+        return self.emit(f"fneg {x}", x.dtype, x.lanes)
+
+    def library(self, name: str, x: Reg, *others: Reg) -> Reg:
+        function = name + "f" * (x.dtype == FLOAT32)
+        lanes = [self.call(function, (x.dtype, 1), *(self.lane(y, at) for y in (x, *others))) for at in range(x.lanes)]
+        return self.from_lanes(lanes, x.lanes)
 
     # Lanes
 
@@ -319,6 +297,11 @@ class Builder:
 
         with self.when(self.integer(start) < stop):
             self.count(start, stop, step, turn)
+
+
+def builder_of(x: Reg) -> Builder:
+    assert isinstance(x.code, Builder)
+    return x.code
 
 
 def mangled(dtype: DType, lanes: int) -> str:

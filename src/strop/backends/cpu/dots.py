@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from strop.backends.cpu.builder import BYTE, Reg, llvm_type
+from strop.backends.cpu.builder import BYTE, Reg, builder_of, llvm_type
 from strop.graph.types import DType
 
 _SHORT: DType = np.dtype(np.int16)
@@ -12,7 +12,7 @@ _FEWEST_LANES = 4
 
 
 def accumulate(dot: str, total: Reg, a: Reg, b: Reg) -> Reg:
-    code, lanes = total.code, total.lanes
+    code, lanes = builder_of(total), total.lanes
     if lanes < _FEWEST_LANES:
         widened = (code.from_lanes([code.lane(x, at) for at in range(lanes)], _FEWEST_LANES) for x in (total, a, b))
         wide = accumulate(dot, *widened)
@@ -35,6 +35,6 @@ def _unpacked(words: Reg, dot: str) -> Reg:
     dtype = BYTE if dot.endswith("8") else _SHORT
     lanes = words.lanes * 4 // dtype.itemsize
     spelling = f"<{lanes} x bfloat>" if dot == "dot_bf16" else llvm_type(dtype, lanes)
-    unpacked = words.code.emit(f"bitcast {words} to {spelling}", dtype, lanes)
+    unpacked = builder_of(words).emit(f"bitcast {words} to {spelling}", dtype, lanes)
     unpacked.type = spelling
     return unpacked

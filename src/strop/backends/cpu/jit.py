@@ -73,6 +73,7 @@ def _generator_version() -> str:
     package = Path(__file__).parents[2]
     sources = [
         *sorted(Path(__file__).parent.glob("*.py")),
+        *sorted(package.glob("backends/formulas/*.py")),
         package / "compiler/steps.py",
         package / "graph/reduction.py",
     ]

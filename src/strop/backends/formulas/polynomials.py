@@ -12,7 +12,7 @@ from functools import cache
 
 import numpy as np
 
-from strop.backends.cpu.builder import Reg
+from strop.backends.formulas.registers import Reg
 from strop.graph.types import FLOAT32, INT32
 
 # ln 2 as a short head, whose products with small integers are exact, and the rest.
