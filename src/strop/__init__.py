@@ -7,7 +7,7 @@ from strop.errors import StropError
 
 if TYPE_CHECKING:
     from strop import ops
-    from strop.runtime.model import Model, load
+    from strop.runtime.model import Model, load, load_async
     from strop.runtime.tensors import TensorsData, TensorsInfo
     from strop.training.optimizers import SGD, Adam, AdamW
     from strop.training.quantize import quantize
@@ -23,13 +23,14 @@ __all__ = [
     "TensorsInfo",
     "Trainer",
     "load",
+    "load_async",
     "ops",
     "quantize",
 ]
 
 # Each name is imported when first used, so that `import strop` and `strop --help` do not wait for NumPy.
 _HOMES = {
-    "strop.runtime.model": ("Model", "load"),
+    "strop.runtime.model": ("Model", "load", "load_async"),
     "strop.runtime.tensors": ("TensorsData", "TensorsInfo"),
     "strop.training.optimizers": ("SGD", "Adam", "AdamW"),
     "strop.training.quantize": ("quantize",),

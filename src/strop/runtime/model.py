@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import Future
 from numbers import Integral
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, get_args
+from typing import TYPE_CHECKING, Any, Self, get_args
 
 from numpy.typing import ArrayLike
 
@@ -18,24 +19,28 @@ from strop.formats.base import ModelFile, Normalization
 from strop.formats.head import find_head
 from strop.graph.types import Array
 from strop.runtime import convert
+from strop.runtime.background import Background, Closed
 from strop.runtime.cache import building
 from strop.runtime.network import Network
 from strop.runtime.preprocessing import declared_preprocessing, settled_preprocessing
-from strop.runtime.settings import require_count
+from strop.runtime.settings import require_amount, require_count
 from strop.runtime.state import Streams
-from strop.runtime.tensors import TensorsInfo, in_order, show_shape
+from strop.runtime.tensors import TensorsData, TensorsInfo, in_order, show_shape
 from strop.runtime.weights import Weights
 from strop.system.cpus import usable_cpus
+from strop.system.deadline import time_limit
 
 if TYPE_CHECKING:
     from strop.data.preprocessing import Preprocessing
     from strop.data.settings import Setting
 
 PRECISIONS = get_args(Precision)
+LONGEST_TIMEOUT = 1e9  # in nanoseconds it still fits 64 bits
+Inputs = Mapping[str, ArrayLike] | TensorsData | tuple[ArrayLike, ...]
 
 
 def load(
-    path: str | os.PathLike[str],
+    path: str | os.PathLike[str] | ModelFile,
     *,
     threads: int | None = None,
     precision: Precision = "auto",
@@ -59,7 +64,15 @@ def load(
         raise StropError("`backends` is empty.", remedy="Leave it out to use 'cpu'.")
     # Every backend runs every graph, so the first takes it all. The others are made only to check their names.
     backend, *_ = (create_backend(name, threads, precision) for name in names)
-    return Model(open_file(Path(path), signature), backend, stateful)
+    return Model(path if isinstance(path, ModelFile) else open_file(Path(path), signature), backend, stateful)
+
+
+def load_async(path: str | os.PathLike[str], **settings: Any) -> Future[Model]:
+    """`load`, on another thread."""
+    background = Background()
+    future = background.submit(lambda: load(path, **settings))
+    background.close(wait=False)
+    return future
 
 
 class Model:
@@ -67,6 +80,7 @@ class Model:
 
     def __init__(self, file: ModelFile, backend: Backend, stateful: bool | None = None) -> None:
         self._stateful = stateful
+        self._background = Background()
         self._adopt(Network(file, backend))
         self.weights = Weights(file)
 
@@ -136,16 +150,57 @@ class Model:
         outputs = self._runner.attempt(inputs) or self._runner.run(self.network.inputs.conform(inputs))
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
-    def run(self, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
-        """Run on inputs by name. Returns the outputs by name, in file order."""
+    def run(self, inputs: Inputs, *, timeout: float | None = None) -> dict[str, Array]:
+        """Run on inputs by name. Returns the outputs by name, in file order.
+
+        After `timeout` seconds the run stops with a TimeoutError, and the model is as it was before.
+        """
+        if timeout is not None:
+            with time_limit(require_amount("The timeout", timeout, below=LONGEST_TIMEOUT)):
+                return self.run(inputs)
+        network, given = self.network, self._in_order(inputs)
+        outputs = self._runner.attempt(given) or self._runner.run(network.inputs.conform(given))
+        return dict(zip(network.outputs.names, outputs, strict=True))
+
+    def invoke(self, inputs: Inputs, *, timeout: float | None = None) -> TensorsData:
+        """`run`, with the outputs as a `TensorsData`."""
+        return TensorsData(self.run(inputs, timeout=timeout))
+
+    def run_async(self, inputs: Inputs, *, timeout: float | None = None) -> Future[dict[str, Array]]:
+        """`run` on a copy of the inputs, on another thread. Runs keep their order, and each is timed from its start."""
+        arrays = tuple([array.copy() for array in self.inputs.conform(self._in_order(inputs))])
+        return self._background.submit(lambda: self.run(arrays, timeout=timeout))
+
+    def prepare(self, inputs: TensorsInfo | Mapping[str, Sequence[int]] | None = None) -> TensorsInfo:
+        """Compile for inputs of these shapes, and return the outputs that they give. Others keep their declared shape.
+
+        An axis whose length depends on the data is None.
+        """
+        info = inputs if isinstance(inputs, TensorsInfo) else self.inputs
+        for name, shape in inputs.items() if isinstance(inputs, Mapping) else ():
+            info = info.replace(name, shape=shape)
+        return self._runner.prepare([array.shape for array in self._in_order(info.zeros())])
+
+    def close(self) -> None:
+        """Wait for the runs that `run_async` has taken, and free the model. Any later use is an error."""
+        self._background.close()
+        if not isinstance(self.network, Closed):
+            closed: Any = Closed(self.network.file.path)
+            self.network = self._runner = self.weights = closed
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _in_order(self, inputs: Inputs) -> tuple[Any, ...]:
         network = self.network
         if (aliases := network.file.aliases) and isinstance(inputs, Mapping) and inputs.keys() == aliases.keys():
             inputs = inputs if inputs.keys() == set(network.inputs.names) else {aliases[n]: inputs[n] for n in inputs}
         if network.file.pending:
             self._catch_up()
-        given = tuple(in_order(inputs, network.inputs.names, "inputs"))
-        outputs = self._runner.attempt(given) or self._runner.run(network.inputs.conform(given))
-        return dict(zip(network.outputs.names, outputs, strict=True))
+        return tuple(in_order(inputs, network.inputs.names, "inputs"))
 
     def replace_head(self, classes: int | Iterable[str]) -> None:
         """Give the last layer fresh weights for new classes: their labels, or how many there are."""
@@ -190,6 +245,8 @@ class Model:
         convert.save(self.network, Path(path), shapes or {}, self._state_names)
 
     def __repr__(self) -> str:
+        if isinstance(self.network, Closed):
+            return f"<strop.Model {self.network.closed_path}: closed>"
         return f"<strop.Model {self.network.file.path}: {self.inputs.names} -> {self.outputs.names}>"
 
 

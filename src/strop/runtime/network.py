@@ -24,7 +24,7 @@ from strop.runtime.axes import (
     require_shapes,
 )
 from strop.runtime.batch import Batch, FreeBatch, Importer, VectorizedBatch
-from strop.runtime.cache import Cache
+from strop.runtime.cache import Cache, building
 from strop.runtime.objects import compile_imported, holds_objects
 from strop.runtime.quantized import Following, settled_revision
 from strop.runtime.segments import SampleBySample, Segmented
@@ -84,6 +84,16 @@ class Network:
     def program(self, shapes: tuple[Shape, ...]) -> Executable:
         """What `run` calls for inputs of these shapes."""
         return self.programs.get(shapes, self._program, shapes)
+
+    def prepare(self, shapes: Sequence[Shape]) -> TensorsInfo:
+        """Build the program for these shapes, and say what it gives."""
+        self.program(tuple(shapes))
+        with building, suppress(ContentsNeeded):
+            batch = self.batch(shapes)
+            graph = trace(lambda *inputs: batch.predict(inputs, self.backend.threads), batch.types)
+            if not holds_objects(graph):
+                return TensorsInfo(x._replace(shape=y.shape) for x, y in zip(self.outputs, graph.outputs, strict=True))
+        return self.outputs
 
     def graph(self, types: Sequence[TensorType]) -> Graph:
         key = (settled_revision(self.file.quantization), *types)

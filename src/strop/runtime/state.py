@@ -15,6 +15,7 @@ from strop.graph.types import Array, Shape, TensorType, replace_axis
 from strop.runtime.batch import VectorizedBatch
 from strop.runtime.cache import Cache
 from strop.runtime.network import PROGRAMS_KEPT, Network
+from strop.runtime.tensors import TensorsInfo
 from strop.system.forks import ForkSafeLock
 
 
@@ -53,6 +54,11 @@ class Streams:
                     remedy="Call model.reset_state() first, or load the model with stateful=False.",
                 )
             return self._keep_state(step, step.run([*arrays, *rows]))
+
+    def prepare(self, shapes: Sequence[Shape]) -> TensorsInfo:
+        step, streams = self._steps.get(tuple(shapes), self.plan, tuple(shapes))
+        rows = [(streams, each.size) for each in self._first.values()]
+        return TensorsInfo(step.prepare([*shapes, *rows])[: -len(rows)])
 
     def plan(self, shapes: Sequence[Shape]) -> tuple[Network, int]:
         """The network that takes one step on inputs of these shapes, and how many streams they are."""
