@@ -42,7 +42,7 @@ def test_train_then_eval_and_run():
     assert Path("model.onnx").read_bytes() == original
     assert len(history) == 15
     accuracy = report("eval tuned.onnx data.npz")["accuracy"]
-    assert accuracy == history[-1]["val_accuracy"] > 0.9
+    assert accuracy == max(each["val_accuracy"] for each in history) > 0.9
     assert f"accuracy {accuracy:.2%}" in strop("eval tuned.onnx data.npz").stdout
 
     scores = report("run tuned.onnx data.npz -o scores.npz")["y"]
@@ -51,9 +51,9 @@ def test_train_then_eval_and_run():
 
 
 def test_train_shows_each_epoch_and_run_shows_labels():
-    options = "--labels a,b,c,[d] --epochs 2 --train head --optimizer sgd --momentum 0.9"
+    options = "--labels a,b,c,[d] --new-head --validation 0 --epochs 2 --train head --optimizer sgd --momentum 0.9"
     result = strop(f"train model.onnx bad.npz -o model.onnx --overwrite {options}")
-    assert [line[:9] for line in result.stderr.splitlines()] == ["Epoch 1/2", "Epoch 2/2"]
+    assert [line[:9] for line in result.stderr.splitlines()[1:]] == ["Epoch 1/2", "Epoch 2/2"]
     assert result.stdout.startswith("Wrote model.onnx")
     assert "[d] 0." in strop("run model.onnx data.npz").stdout
 
@@ -70,7 +70,7 @@ def test_train_shows_each_epoch_and_run_shows_labels():
         ("train model.onnx data.npz -o tuned.onnx --lr -1", "learning rate"),
         ("eval none.onnx data.npz", "none.onnx"),
         ("run model.onnx data.npz -o data.npz", "overwrite an input"),
-        ("run model.onnx model.onnx", "not a .npz file"),
+        ("run model.onnx model.onnx", "Cannot tell what kind of data"),
         ("inspect data.npz", "not in a format"),
     ],
 )

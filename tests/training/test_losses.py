@@ -7,14 +7,16 @@ from onnx_models import normal
 from text_models import write
 
 import strop
+from strop.compiler.pieces import Split
+from strop.runtime.batch import Batch
 
 
-def ending_in(folder, body, shape=(3,), out=None):
+def ending_in(folder, body, shape=(3,), out=None, threads=None):
     """A dense layer that starts as the identity, then `body`, which takes `z` to `y`."""
     size, sizes = int(np.prod(shape)), ", ".join(map(str, out or shape))
     graph = f"(float[1, {size}] x) => (float[1, {sizes}] y) {{ a = Gemm(x, w, b) z = Reshape(a, shape) {body} }}"
     stored = {"w": np.eye(size, dtype=np.float32), "b": np.zeros(size, np.float32), "shape": np.array([1, *shape])}
-    return strop.load(write(folder, graph, **stored))
+    return strop.load(write(folder, graph, **stored), threads=threads)
 
 
 def log_softmax(z, axis=-1):
@@ -25,10 +27,10 @@ def logistic(z, y):
     return np.mean(np.logaddexp(0, z) - z * y)
 
 
-def require_loss(model, loss, x, y, formula):
+def require_loss(model, loss, x, y, formula, **settings):
     """`formula` takes the dense layer's output to the batch's loss."""
     z = np.asarray(x, np.float64)
-    assert strop.Trainer(model, loss, strop.SGD(1)).step(x, y) == pytest.approx(formula(z), rel=1e-5)
+    assert strop.Trainer(model, loss, strop.SGD(1), **settings).step(x, y) == pytest.approx(formula(z), rel=1e-5)
     slopes = [(formula(z + nudge) - formula(z - nudge)) / 2e-6 for nudge in 1e-6 * np.eye(z.shape[1])]
     assert_allclose(-model.weights["b"], slopes, atol=1e-5)
 
@@ -150,3 +152,54 @@ def test_a_loss_for_each_output(tmp_path):
 def test_losses_that_do_not_fit_are_named(tmp_path, loss, y, message):
     with pytest.raises(strop.StropError, match=message):
         strop.Trainer(ending_in(tmp_path, SAME), loss).step(Z, y)
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize("smoothing", [0, 0.2])
+@pytest.mark.parametrize("weights", [None, [0.2, 1, 5]])
+def test_weights_and_ignored_labels_are_normalised_over_the_whole_batch(
+    tmp_path, monkeypatch, threads, smoothing, weights
+):
+    monkeypatch.setattr(Batch, "splits", lambda *_: [Split(2, threads > 1)])  # each piece has another mass
+    x, y = normal(7, 6), np.array([[0, 1], [9, 9], [9, 9], [9, 9], [2, 2], [9, 1], [2, 0]])
+    w, kept = np.array(weights or [1, 1, 1]), y != 9
+    wanted = np.eye(3)[y[kept]] * (1 - smoothing) + smoothing / 3
+
+    def formula(z):
+        return -np.sum(wanted * w * log_softmax(z.reshape(7, 2, 3))[kept]) / w[y[kept]].sum()
+
+    model = ending_in(tmp_path, SAME, (2, 3), threads=threads)
+    settings = {"ignore_index": 9, "label_smoothing": smoothing, "class_weights": weights}
+    accuracy = np.mean(x.reshape(7, 2, 3).argmax(2)[kept] == y[kept])
+    expected = {"loss": formula(x), "accuracy": accuracy}
+    assert strop.Trainer(model, **settings).evaluate((x, y), 3) == pytest.approx(expected, 1e-5)
+    require_loss(model, None, x, y, formula, **settings)
+
+
+def test_class_weights_by_label_apply_to_rows_and_to_a_single_score(tmp_path):
+    model, w = ending_in(tmp_path, SAME), np.array([1, 1, 4])[LABELS]
+    model.labels = ["a", "b", "c"]
+    formula = lambda z: -np.sum(w * log_softmax(z)[range(6), LABELS]) / w.sum()  # noqa: E731
+    require_loss(model, None, Z, ONE_HOT, formula, class_weights={"c": 4})
+    y = LABELS % 2
+    formula = lambda z: np.average(np.logaddexp(0, z[:, 0]) - z[:, 0] * y, weights=1 + 2 * y)  # noqa: E731
+    require_loss(ending_in(tmp_path, SAME, (1,)), "cross_entropy", Z[:, :1], y, formula, class_weights=[1, 3])
+
+
+def test_a_batch_of_ignored_labels_has_no_loss(tmp_path):
+    require_loss(ending_in(tmp_path, SAME), None, Z, np.full(6, -100), lambda z: 0)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"class_weights": [1, 2]}, "2 class weights for 3 classes"),
+        ({"class_weights": {"cat": 2}}, "the model's labels are None"),
+        ({"class_weights": [1, 2, 3], "loss": "mse"}, "need a cross-entropy"),
+        ({"label_smoothing": 1}, "below 1"),
+        ({"schedule": "steep"}, "no schedule called 'steep'"),
+    ],
+)
+def test_bad_options_are_named(tmp_path, settings, message):
+    with pytest.raises(strop.StropError, match=message):
+        strop.Trainer(ending_in(tmp_path, SAME), **settings).step(Z, ONE_HOT)

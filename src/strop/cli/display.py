@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -49,39 +49,18 @@ def progress_bar(epochs: int, quiet: bool) -> Iterator[Listener]:
 
     def listen(at: Progress) -> None:
         nonlocal drawn
-        if at.done < at.total and bar.get_time() < drawn + 0.2:
+        if at.done != at.total and bar.get_time() < drawn + 0.2:
             return
         drawn = bar.get_time()
-        title = "Evaluation" if at.epoch is None else f"Epoch {at.epoch}/{epochs}"
+        title = {None: "Evaluation", 0: "Frozen layers"}.get(at.epoch) or f"Epoch {at.epoch}/{epochs}"
         # A new pass restarts the estimate of the time left.
         show: Callable[..., None] = bar.update if title == bar.tasks[0].description else bar.reset
-        show(task, description=title, completed=at.done, total=at.total, metrics=_metrics(at.metrics))
-        if at.done == at.total and not quiet:
-            console.print(f"{title:<12} {_metrics(at.metrics)}")
+        show(task, description=title, completed=at.done, total=at.total, metrics=metrics_text(at.metrics))
+        if at.done == at.total and at.metrics and not quiet:
+            console.print(f"{title:<12} {metrics_text(at.metrics)}")
 
     with bar:
         yield listen
-
-
-def training(result: Report) -> None:
-    print(f"Wrote {result['output']} after {result['seconds']:.1f} s: {_metrics(result['history'][-1])}")
-
-
-def evaluation(metrics: Report) -> None:
-    print(_metrics(metrics))
-
-
-def outputs(arrays: Mapping[str, Array], labels: Sequence[str] | None) -> None:
-    for name, array in arrays.items():
-        print(f"{name}: {array.dtype} {show_shape(array.shape)}")
-        if labels and array.shape[1:] == (len(labels),):
-            for sample, scores in enumerate(array[:ROWS_SHOWN]):
-                best = ", ".join(f"{labels[at]} {scores[at]:.3g}" for at in np.argsort(scores)[::-1][:3])
-                print(f"  sample {sample}: {best}")
-            if len(array) > ROWS_SHOWN:
-                print(f"  and {len(array) - ROWS_SHOWN} more; -o or --json gives them all")
-        else:
-            print(np.array2string(array, precision=4, suppress_small=True, threshold=200, max_line_width=120))
 
 
 def summary(model: Report) -> None:
@@ -138,10 +117,11 @@ def _table(*headings: str) -> Table:
     return Table(*(Column(heading, overflow="fold") for heading in headings), box=None, pad_edge=False)
 
 
-def _metrics(metrics: Report) -> str:
+def metrics_text(metrics: Report) -> str:
     return "  ".join(f"{name} {x:.2%}" if "accuracy" in name else f"{name} {x:.4g}" for name, x in metrics.items())
 
 
-def _listed(array: Array) -> Any:
+def _listed(array: Array | np.generic) -> Any:
     """JSON has no NaN or infinity, so they become null."""
+    array = np.asarray(array)
     return np.where(np.isfinite(array), array.astype(object), np.array(None)).tolist()

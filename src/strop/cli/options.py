@@ -17,11 +17,27 @@ def _train_setting(_: click.Context, _option: click.Parameter, values: tuple[str
     return values[0] if len(values) == 1 else list(values) or None
 
 
+def _labels(_context: click.Context, _option: click.Parameter, value: str | None) -> list[str] | None:
+    if value is None:
+        return None
+    from strop.data.classes import parse_labels
+
+    return parse_labels(value)
+
+
 model = click.argument("model_path", metavar="MODEL", type=FILE)
 data = click.argument("data", type=FILE)
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object instead of text.")
 batch_size = click.option("--batch-size", type=COUNT, default=32, show_default=True, help="Samples in each step.")
 threads = click.option("--threads", type=COUNT, help="Threads to use.  [default: every usable CPU]")
+labels = click.option(
+    "--labels", metavar="FILE|A,B,...", callback=_labels, help="The names of the model's classes, in its order."
+)
+preprocessing = click.option(
+    "--preprocessing",
+    metavar="SETTING",
+    help="0..1, -1..1, 0..255, imagenet, mlperf_kws, a tokenizer.json, or JSON.  [default: the file's own]",
+)
 loss = click.option(
     "--loss",
     metavar="NAME",
@@ -32,7 +48,7 @@ train = click.option(
     metavar="WHAT",
     multiple=True,
     callback=_train_setting,
-    help="all, head, biases, last:N, or a pattern on weight names; repeat it for several patterns.  [default: all]",
+    help="all, head, biases, last:N, lora:RANK, or a pattern on weight names; repeat it for several.  [default: all]",
 )
 
 

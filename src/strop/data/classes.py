@@ -1,11 +1,14 @@
 """Numbering the classes that data names."""
 
+import os
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 import numpy as np
 
+from strop.data.storage import reading
 from strop.errors import StropError
 from strop.graph.types import Array
 
@@ -24,6 +27,21 @@ def in_natural_order(name: str) -> tuple[list[str | int], str]:
     """A sorting key that puts 9 before 10."""
     parts = re.split(r"(\d{1,18})", tidy(name))
     return [int(part) if at % 2 else part for at, part in enumerate(parts)], name
+
+
+def parse_labels(given: str) -> list[str]:
+    """From the name of a text file with a label on each line, or from labels with commas between them."""
+    if "," in given and not os.path.isfile(given):  # noqa: PTH113 (Path raises if the name is too long)
+        labels = given.split(",")
+    else:
+        with reading(given):
+            raw = Path(given).read_bytes()
+            text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        labels = text.rstrip().splitlines()
+    labels = list(map(tidy, labels))
+    if "" in labels or not labels:
+        raise StropError(f"Label {[*labels, ''].index('') + 1} of {given} is empty.", remedy="Give each class a name.")
+    return labels
 
 
 def numbered(found: Sequence[str], labels: Sequence[str] | None) -> tuple[list[str], Array]:

@@ -95,18 +95,23 @@ class Checkpoint:
 
     def resume(self) -> tuple[Position, Snapshot | None] | None:
         """Take up the run that the folder holds, if it holds one. A refusal changes nothing."""
+        try:
+            with reading(self.path):
+                return self._resumed() if self.path.exists() else None
+        except StropError as error:
+            raise StropError(str(error), remedy=_START_AGAIN) from error
+
+    def _resumed(self) -> tuple[Position, Snapshot | None]:
         from safetensors import safe_open
 
-        if not self.path.exists():
-            return None
         learner, changing = self._learner, self._learner.changing()
-        with reading(self.path), safe_open(self.path, "numpy") as file:
+        with safe_open(self.path, "numpy") as file:
             metadata, names = file.metadata() or {}, set(file.keys())
             if (version := metadata.get("strop_checkpoint")) != str(VERSION):
                 problem = f"has version {version}, not {VERSION}" if version else "is not one of Strop's checkpoints"
-                raise StropError(f"{self.path} {problem}.", remedy=_START_AGAIN)
+                raise StropError(f"{self.path} {problem}.")
             run = json.loads(metadata["run"])
-            for what in ("data", "model", *self._identity):
+            for what in self._identity:
                 if run["identity"][what] != self._identity[what]:
                     raise self._foreign(what)
             kept = ["weights", "best"] if any(name.startswith("best/") for name in names) else ["weights"]
@@ -126,7 +131,7 @@ class Checkpoint:
 
     def _foreign(self, what: str) -> StropError:
         other = "other" if what in ("data", "augmentation") else "another"
-        return StropError(f"{self.path} is from a run with {other} {what}.", remedy=_START_AGAIN)
+        return StropError(f"{self.path} is from a run with {other} {what}.")
 
 
 def _digest(variables: Iterable[Variable]) -> str:

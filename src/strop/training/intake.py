@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from strop.data import Arrays, Loader, NumpyFile, RandomOneHot, RawFile, as_producer, open_data
@@ -35,7 +36,7 @@ def open_loader(model: Model, data: Any, targets: Sequence[str], preprocessing: 
     labels: Mapping[str, Dim] = dict.fromkeys(targets)
     if isinstance(data, str | os.PathLike):
         declared = declaration(model.network)
-        with reading(data):
+        with reading(data) if Path(data).suffix.lower() in (".npy", ".npz") else nullcontext():
             opened = open_data(
                 data, model.inputs, model.labels, preprocessing=preprocessing, declared=declared, **table
             )

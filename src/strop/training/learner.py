@@ -120,7 +120,20 @@ class Learner:
             trained = [x for each in adapters.of.values() for x in (each.down, each.up) if x in read] + whole
         if self.own_recipe:
             self.state.strides = recipe.strides(problem.scored, trained, adapters)
+            if self._file.quantization:
+                self._file.quantization.scatter(trained)
         return Plan(network, trained, head if set(head) <= set(trained) else [], adapters)
+
+    def memory(self, arrays: Sequence[Array]) -> dict[str, int]:
+        """The bytes that a step on such a batch needs."""
+        plan = self.prepare(arrays)
+        with building:
+            program = self.problem(arrays, plan.network).step(plan.trained, self.state)
+            working = self.network.backend.working_memory(program)
+        weights = {*self._file.weights.values(), *plan.trained}
+        held = {"weights": weights, "moments": set(program.updated) - weights}
+        sizes = {name: sum(each.value.type.nbytes for each in group) for name, group in held.items()}
+        return sizes | {"working": working, "total": sum(sizes.values()) + working}
 
     def changing(self) -> dict[str, Variable]:
         """All that steps change in the model, by name."""

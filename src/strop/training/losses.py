@@ -56,6 +56,7 @@ class Score(NamedTuple):
     labels: LabelRange | None = None
     mass: Total | None = None
     counted: Total | None = None
+    log_probabilities: Value | None = None  # in the output's shape, for reports
 
 
 Loss = Callable[[Value, Value, Options], Score]
@@ -104,10 +105,11 @@ def cross_entropy(output: Value, target: Value, options: Options) -> Score:
     ranked = output if ending.rounded else scores  # rounding makes ties, and the file's users will meet them
     hits = ops.equal(ops.argmax(ranked, axis, keepdims=True).astype(truth.dtype), truth)
     mass = None if weights is None else _summed(weighed)
+    logs = -_logistic_loss(scores, ops.constant(1, scores.dtype)) if ending.is_sigmoid else scores
     if not numbered:
-        return Score(losses, hits, LabelRange(1, whole=False), mass)
+        return Score(losses, hits, LabelRange(1, whole=False), mass, None, logs)
     labels, counts = LabelRange(classes - 1, True, options.ignore_index), kept(truth) > 0
-    return Score(ops.where(counts, losses, 0), hits & counts, labels, mass or _summed(kept), _summed(kept))
+    return Score(ops.where(counts, losses, 0), hits & counts, labels, mass or _summed(kept), _summed(kept), logs)
 
 
 def binary_cross_entropy(output: Value, target: Value, options: Options) -> Score:
@@ -130,7 +132,8 @@ def binary_cross_entropy(output: Value, target: Value, options: Options) -> Scor
 
     losses = _logistic_loss(logits, _smoothed(wanted, options, 2)) * weighed(wanted).astype(output.dtype)
     hits = ops.equal(logits > 0, wanted > 0.5) & (kept(wanted) > 0)
-    return Score(losses, hits, LabelRange(1, False, options.ignore_index), _summed(weighed), _summed(kept))
+    logs = None if _per_sample(output.shape) else -_logistic_loss(logits, ops.constant(1, logits.dtype))
+    return Score(losses, hits, LabelRange(1, False, options.ignore_index), _summed(weighed), _summed(kept), logs)
 
 
 def mse(output: Value, target: Value, _: Options) -> Score:

@@ -95,12 +95,15 @@ class Problem:
         return Program(Graph([*self._inputs, *self._targets], [ops.stack(totals)]))
 
     def by_sample(self) -> Program:
-        """Each sample's own loss on the first output that has one, and that output."""
+        """Each sample's own first loss. If that gives it one class: also the output, and its log-probabilities."""
 
         def piece(outputs: Values, targets: Sequence[Value]) -> Results[Value]:
-            losses = self.objective.scores(outputs, targets)[0].losses
-            means = ops.mean(losses.reshape(losses.shape[0], losses.size // losses.shape[0]), 1)
-            return Results(stacked=[means, outputs[self.objective.terms[0].output]])
+            score = self.objective.scores(outputs, targets)[0]
+            each = score.losses.size // score.losses.shape[0]
+            means = ops.mean(score.losses.reshape(score.losses.shape[0], each), 1)
+            if score.log_probabilities is None or each > 1:
+                return Results(stacked=[means])
+            return Results(stacked=[means, outputs[self.objective.terms[0].output], score.log_probabilities])
 
         results = self.batch.map(piece, self._inputs, self._rows, self.batch.splits(self.threads)[0]).stacked
         return Program(Graph([*self._inputs, *self._targets], results))

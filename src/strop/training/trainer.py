@@ -170,6 +170,10 @@ class Trainer:
         loader = self._opened(data, "keep", {"batch_size": batch_size})
         return fitting.evaluate(self.learner, Feed(loader), progress)
 
+    def checked(self, data: Any) -> Loader:
+        """`data` as `evaluate` would read it."""
+        return self._opened(data, "keep", {})
+
     def _opened(self, data: Any, head: str | None, settings: Mapping[str, Any]) -> Loader:
         """Checked, and with the model's numbers for its classes. `head` is `fit_head`'s choice."""
         loader = intake.open_loader(self.model, data, self.targets)
