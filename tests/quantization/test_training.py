@@ -143,3 +143,21 @@ def test_a_new_head_for_float_weights_with_a_scale_for_each_class(tmp_path):
     trainer = strop.Trainer(model, optimizer=strop.Adam(1e-2))
     trainer.fit(training, epochs=3)
     assert_saves_what_it_reports(trainer, tmp_path / "tuned.onnx", held_back)
+
+
+def test_the_default_recipe_moves_codes_from_its_first_step(tmp_path):
+    """On average they follow the masters, though no master has moved half a step."""
+    path = quantized(convolutional(tmp_path), "qdq 4-bit weights")
+    model = load(path)
+    before, trainer = model.weights["wd_quantized"], strop.Trainer(model)
+    trainer.learning_rate = 0
+    trainer.step(*TRAINING)
+    model.save(tmp_path / "same.onnx")
+    np.testing.assert_array_equal(load(tmp_path / "same.onnx").weights["wd_quantized"], before)
+    start, trainer.learning_rate = model.weights["wd_quantized"], 0.03
+    for _ in range(10):
+        trainer.step(*TRAINING)
+    model.save(tmp_path / "tuned.onnx")
+    moved, saved = model.weights["wd_quantized"] - start, load(tmp_path / "tuned.onnx").weights["wd_quantized"] - before
+    assert abs(moved).max() < tensors(path)["wd_scale"] / 2
+    assert (saved * moved).sum() / (moved * moved).sum() == pytest.approx(1, abs=0.5)

@@ -7,7 +7,7 @@ Running reads the stored integers. Training reads and updates the masters, and m
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -263,6 +263,18 @@ class Quantization:
             grids[weight] = grid
             results[weight.master.name] = grid.encode(real), grid
         return results
+
+    def scatter(self, trained: Collection[Variable]) -> None:
+        """Spread untouched masters over the values that round to their codes, as the weights lay before quantising.
+
+        From the middle of their steps they all cross at the same moment: the model stands still, then overshoots.
+        """
+        for weight in self.weights.values():
+            master, grid = weight.master, weight.grid
+            if master in trained and not master.version and grid.dtype.itemsize < 4:
+                offsets = np.random.default_rng(0).random(master.value.shape, np.float32) - 0.5
+                # No code changes, so nothing that was derived from the master is outdated and its version stays.
+                master.evaluate()[...] = grid.decode(weight.codes.evaluate()) + 0.98 * offsets * grid.scale
 
     def widen(self, grid: Grid, factor: float) -> None:
         grid.widen(factor)
