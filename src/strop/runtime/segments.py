@@ -14,7 +14,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from strop.compiler.backend import Backend, Executable
+from strop.compiler.backend import Backend, Cost, Executable
 from strop.errors import ShapeError
 from strop.formats.base import ModelFile, answering
 from strop.graph.core import Graph, Input, Node, Value, trace
@@ -70,6 +70,17 @@ class Segmented(Executable):
                 return _Import(self, held, answers).finish()
             finally:
                 self._forget()
+
+    def profile(self, *inputs: Array, runs: int = 10) -> list[Cost]:
+        self(*inputs)  # so that every segment on this call's way is there
+        held, costs = {(-1, at): x for at, x in enumerate(inputs)}, list[Cost]()
+        path: _Answers = ()
+        while True:
+            segment = self.segments[path]
+            costs += segment.program.profile(*(held[key] for key in segment.reads), runs=runs)
+            if segment.is_last:
+                return costs
+            path = (*path, segment.run(held)[0].tobytes())
 
     def remember(self, chain: _Answers) -> None:
         self._chains[chain] = None
