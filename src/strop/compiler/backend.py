@@ -4,14 +4,29 @@ from __future__ import annotations
 
 import timeit
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from strop.graph.core import Graph, Variable
-from strop.graph.types import Array
+from strop.graph.core import Graph, Node, Variable
+from strop.graph.types import Array, TensorType
 
 # The error that a backend may make, so plain float32 arithmetic meets all three.
 Precision = Literal["auto", "float32", "bfloat16"]
+OperandLayout = Literal["channels_last", "channels_first"]
+
+
+@dataclass(frozen=True)
+class Config:
+    """What the manager and the partitioner need to know of a backend."""
+
+    id: str
+    # Called once a process. It gives the devices to choose from, best first, or raises a StropError that says why not.
+    initialize: Callable[[], Sequence[str]] = tuple
+    layout: OperandLayout = "channels_last"  # of the images that pass between it and other backends
+    supports: Callable[[Node], bool] = lambda node: True  # nodes in the bodies of loops are asked about one by one
+    on_host: bool = True  # whether its tensors are NumPy arrays
+    whole_batches: bool = False  # whether it wants many samples at once, not pieces that fit in a processor's cache
 
 
 @dataclass(frozen=True)
@@ -35,6 +50,8 @@ class Cost(NamedTuple):
     seconds: float  # of the wall clock, as if the threads were evenly busy
     products: float = 0  # float32 multiply-adds, or instructions' worth of narrower ones
     moved: float = 0  # the bytes that it must read and write
+    backend: str = ""  # where a program runs on several, which one this is on
+    start: float | None = None  # and when it begins, in seconds since the start of the run
 
 
 class Executable(ABC):
@@ -49,15 +66,31 @@ class Executable(ABC):
         """Run if `inputs`, which nobody has checked, are just what the program takes. None says nothing was done."""
         return None
 
+    def on_tensors(self, tensors: Sequence[Any]) -> list[Any]:
+        """Run as one stage of several, from and to the backend's own tensors."""
+        return self(*tensors)
+
     def profile(self, *inputs: Array, runs: int = 10) -> list[Cost]:
         """Run `runs` times, and tell where the time of one run goes."""
         return [Cost("the model", "all", timeit.timeit(lambda: self(*inputs), number=runs) / runs)]
 
 
 class Backend(ABC):
-    def __init__(self, threads: int, precision: Precision = "auto") -> None:
+    config: Config
+
+    def __init__(self, threads: int, precision: Precision = "auto", device: str = "") -> None:
+        """`device` is one of those that `config.initialize` gave, if it gave any."""
+        self.device = device
         self.threads = threads
         self.precision = precision
+
+    def upload(self, array: Array) -> Any:
+        """A tensor of the backend's own. Only one that is not `on_host` needs this and `download`."""
+        return array
+
+    def download(self, tensor: Any, type: TensorType) -> Array:
+        array: Array = tensor
+        return array
 
     @abstractmethod
     def compile(self, program: Program) -> Executable: ...

@@ -25,6 +25,7 @@ _PRODUCTS_PER_CYCLE = 24
 _LAST_CACHE = 24 << 20
 _CALL, _BARRIER = 300, 1200
 _PER_BYTE_HELD = 0.15  # what memory is worth in time
+WHOLE_BYTES = 256 << 20  # the most activations in a piece, for a backend that wants whole batches
 
 
 class Split(NamedTuple):
@@ -74,9 +75,12 @@ def _depth(primitive: MatMul | Conv | ConvTranspose, right: Value) -> int:
     return right.shape[-2] if isinstance(primitive, MatMul) else math.prod(right.shape[:-1])
 
 
-def ranked_splits(work: Workload, samples: int, threads: int) -> list[Split]:
+def ranked_splits(work: Workload, samples: int, threads: int, whole: bool = False) -> list[Split]:
     """The sensible ways to split a batch, best first."""
     sizes = {n for n in range(1, min(samples, 256) + 1) if samples % n == 0 or n & (n - 1) == 0}
+    if whole:  # the largest that is not too large, and by preference one that leaves no rest
+        fitting = [n for n in sizes if n == 1 or n * work.live <= WHOLE_BYTES]
+        return [Split(n, False) for n in sorted(fitting, key=lambda n: -n / (4 if samples % n else 1))]
     choices = [Split(n, False) for n in sizes] + [Split(n, True) for n in sizes if 1 < threads <= samples // n]
     return sorted(choices, key=lambda split: (_cycles(work, split, samples, threads), split))
 

@@ -203,17 +203,21 @@ class Variable(Primitive):
         self._array = np.require(array, requirements=["C", "A", "W"])
         self._placed = False
         self.version = 0  # grows with each change, so that what was derived from it can be refreshed
+        # Set while a device has newer contents. It copies them into the array that it is given, and unsets itself.
+        self.fetch: Callable[[Array], None] | None = None
         self.value = self()
 
     @property
     def array(self) -> Array:
         self.arrange(range(self._array.ndim))
-        return self._array
+        return self.evaluate()
 
     def infer(self) -> TensorType:
         return type_of(self._array)
 
     def evaluate(self) -> Array:
+        if fetch := self.fetch:
+            fetch(self._array)
         return self._array
 
     def arrange(self, order: Sequence[int]) -> None:
@@ -226,10 +230,10 @@ class Variable(Primitive):
             self._placed = True
 
     def read(self) -> Array:
-        return self._array.copy()
+        return self.evaluate().copy()
 
     def assign(self, array: Array) -> None:
-        self._array[...] = array
+        self.evaluate()[...] = array
         changed([self])
 
 

@@ -5,10 +5,12 @@ from strop.backends.cpu.plan import plan_for
 from strop.backends.cpu.schedule import SCRATCH_BYTES
 from strop.backends.cpu.targets import choose_target
 from strop.backends.cpu.workspace import Workspace
-from strop.compiler.backend import Backend, Precision, Program
+from strop.compiler.backend import Backend, Config, Precision, Program
 
 
 class CpuBackend(Backend):
+    config = Config("cpu")
+
     def __init__(self, threads: int, precision: Precision = "auto") -> None:
         super().__init__(threads, precision)
         self.target = choose_target()

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from strop.compiler.backend import Backend, Executable, Program
+from strop.compiler.backend import Backend, Config, Executable, Program
 from strop.graph.types import Array
 
 
@@ -19,6 +19,8 @@ class Interpreted(Executable):
 
 
 class ReferenceBackend(Backend):
+    config = Config("reference")
+
     def compile(self, program: Program) -> Executable:
         return Interpreted(program)
 
