@@ -24,6 +24,7 @@ from strop.graph.elementwise import FUNCTIONS, Cast, Elementwise, where
 from strop.graph.indexing import Gather
 from strop.graph.matmul import MatMul
 from strop.graph.movement import Assemble
+from strop.graph.parameters import Parameter
 from strop.graph.scan import Scan
 from strop.graph.types import Array, Shape
 from strop.graph.window import Conv, ConvTranspose
@@ -43,7 +44,23 @@ class Layer(NamedTuple):
 
 def weight_layers(graph: Graph) -> list[Layer]:
     """The layers that have something to train, in the graph's order. A tied weight belongs to its first layer."""
-    claimed: set[Variable] = set()
+    declared: dict[str, list[Parameter]] = {}
+    for each in graph.variables:
+        if isinstance(each, Parameter) and each.role != "state":
+            declared.setdefault(each.layer, []).append(each)
+    layers = []
+    for name, own in declared.items():
+        weights, biases = (tuple(each for each in own if each.role == role) for role in ("weight", "bias"))
+        layers.append(Layer(name, own[0].kind, weights, biases))
+    others = [each.value.node.serial for each in graph.variables if not isinstance(each, Parameter)]
+    if not others:
+        return layers
+    before = sum(own[0].value.node.serial < others[0] for own in declared.values())
+    return [*layers[:before], *_inferred_layers(graph), *layers[before:]]
+
+
+def _inferred_layers(graph: Graph) -> list[Layer]:
+    claimed: set[Variable] = {each for each in graph.variables if isinstance(each, Parameter)}
 
     def claim(variables: list[Variable]) -> tuple[Variable, ...]:
         fresh = tuple(each for each in dict.fromkeys(variables) if each not in claimed)

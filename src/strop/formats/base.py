@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from typing import Any, NamedTuple
 from strop.errors import ShapeError, UnsupportedError
 from strop.formats.quantized import Quantization
 from strop.graph.core import Graph, Input, Value, Variable
+from strop.graph.parameters import Treatment
 from strop.graph.types import Array, DType, TensorType
 
 
@@ -31,11 +33,41 @@ class Normalization(NamedTuple):
     deviation: Array
 
 
+@dataclass(frozen=True)
+class Records:
+    """Data that a file names: raw float32 samples, whatever the suffix."""
+
+    path: Path
+
+
+@dataclass
+class Learned:
+    """How far an optimizer has come."""
+
+    steps: int = 0
+    epochs: int = 0
+    moments: dict[Variable, list[Variable]] = field(default_factory=dict)
+    stored: dict[Variable, list[Array]] = field(default_factory=dict)  # moments read from a file, until a step is built
+
+
+class Live(NamedTuple):
+    """How a model differs in training, where it draws random numbers or keeps statistics.
+
+    After the model's inputs, `graph` takes each sample's random key and then the `labelled` targets, one-hot. After
+    its outputs, it gives the new contents of `updated`.
+    """
+
+    graph: Callable[[Sequence[TensorType]], Graph]
+    updated: tuple[Variable, ...]
+    labelled: tuple[int, ...]
+    step: Variable  # counts the steps, and so decides the keys
+
+
 class TrainingDefaults(NamedTuple):
     """What a trainer uses for each setting that its user leaves out. None leaves the choice to Strop."""
 
     optimizer: tuple[str, Mapping[str, Any]] | None = None  # the class's name, and its keywords
-    loss: str | None = None
+    loss: str | Mapping[str, Any] | None = None  # for the first output, or as `Trainer` takes it
     sums_losses: bool = False  # whether the loss is summed over a batch of `batch_size`, not averaged
     epochs: int = 5
     batch_size: int = 32
@@ -43,6 +75,9 @@ class TrainingDefaults(NamedTuple):
     schedule: Callable[[int, int | None], float] | None = None  # for its optimizer; see `training.schedules`
     clip_norm: float | None = None
     data: Callable[[], tuple[Any, Any]] | None = None  # opens what `fit` takes as data, and as validation or None
+    frozen: Collection[Variable] = ()  # left out of `train`
+    treatments: Mapping[Variable, Treatment] = MappingProxyType({})  # a penalty is part of its loss; the rest are not
+    learned: Learned | None = None  # its optimizer's state, if the file keeps that
 
 
 class ModelFile(ABC):
@@ -58,6 +93,7 @@ class ModelFile(ABC):
     quantization: Quantization | None = None
     normalization: Mapping[int, Normalization] = MappingProxyType({})  # by the input's position
     training = TrainingDefaults()
+    live: Live | None = None
     signatures: Sequence[str] = ()  # the entry points that the file offers
     aliases: Mapping[str, str] = MappingProxyType({})  # other names under which inputs may be given
 

@@ -31,6 +31,7 @@ class Batch:
     types: tuple[TensorType, ...]
     samples: int
     input_axes: tuple[int | None, ...]
+    whole: bool = field(default=False, kw_only=True)  # whether the backend wants many samples at once
     _forwards: dict[int, Graph] = field(default_factory=dict, init=False)
 
     @property
@@ -43,6 +44,11 @@ class Batch:
         first = next((axis for axis in self.input_axes if axis is not None), 0)
         shapes = [y.shape for y in self.importer(self.types).outputs]
         return [first if shape[first : first + 1] == (self.samples,) else 0 for shape in shapes]
+
+    @property
+    def updated(self) -> tuple[Variable, ...]:
+        """The model's own state, whose new contents `map` carries."""
+        return ()
 
     @property
     def example_samples(self) -> int:
@@ -71,7 +77,7 @@ class Batch:
         """The ways to send this batch through, best first."""
         if not self.independent:
             return [Split(self.samples, parallel=False)]
-        return ranked_splits(measure(self.example, self.example_samples, trained), self.samples, threads)
+        return ranked_splits(measure(self.example, self.example_samples, trained), self.samples, threads, self.whole)
 
     def map(
         self,

@@ -47,12 +47,13 @@ def load(
     backends: Sequence[str] = ("cpu",),
     stateful: bool | None = None,
     signature: str | None = None,
+    weights: str | os.PathLike[str] | None = None,
 ) -> Model:
     """Open a model file. Nothing is compiled until the model is first called or trained.
 
     `threads` defaults to the CPUs that this process may use. `backends` is in order of preference.
     `stateful` says whether state lasts from call to call; by default only a streaming model's does. `signature`
-    chooses one of a TFLite file's entry points.
+    chooses one of a TFLite file's entry points. `weights` is the .bin file of an INI model.
     """
     if precision not in PRECISIONS:
         raise StropError(f"There is no precision called {precision!r}.", remedy=f"Choose one of {list(PRECISIONS)}.")
@@ -64,7 +65,8 @@ def load(
         raise StropError("`backends` is empty.", remedy="Leave it out to use 'cpu'.")
     # Every backend runs every graph, so the first takes it all. The others are made only to check their names.
     backend, *_ = (create_backend(name, threads, precision) for name in names)
-    return Model(path if isinstance(path, ModelFile) else open_file(Path(path), signature), backend, stateful)
+    stored = None if weights is None else Path(weights)
+    return Model(path if isinstance(path, ModelFile) else open_file(Path(path), signature, stored), backend, stateful)
 
 
 def load_async(path: str | os.PathLike[str], **settings: Any) -> Future[Model]:

@@ -25,6 +25,7 @@ from strop.runtime.axes import (
 )
 from strop.runtime.batch import Batch, FreeBatch, Importer, VectorizedBatch
 from strop.runtime.cache import Cache, building
+from strop.runtime.live import LiveBatch
 from strop.runtime.objects import compile_imported, holds_objects
 from strop.runtime.quantized import Following, settled_revision
 from strop.runtime.segments import SampleBySample, Segmented
@@ -62,6 +63,8 @@ class Network:
 
     @cached_property
     def training(self) -> Network:
+        if self.file.live:
+            return Network(self.file, self.backend, self.file.live.graph)
         return Network(self.file, self.backend, self.file.real_graph) if self.file.quantization else self._widened
 
     @cached_property
@@ -108,15 +111,19 @@ class Network:
         found = self.sample_axes(shapes)
         require_shapes(self.inputs, shapes, found)
         call = (self.graph, self._types(shapes), found.samples, found.axes)
+        if self.file.live and len(self.graph(call[1]).inputs) > len(shapes):
+            return LiveBatch(*call, self.file.live)
+        whole = self.backend.config.whole_batches
         if found.declared == 1:
-            return VectorizedBatch(*call)
+            return VectorizedBatch(*call, whole=whole)
         if found.declared is not None:
             return Batch(*call)
-        free = FreeBatch(*call)
+        free = FreeBatch(*call, whole=whole)
         if _takes(free, 2) and _takes(free, 3):
             return free
         # Some exporters declare a free batch over a graph that has its size baked in.
-        return VectorizedBatch(*call) if _takes(free, 1) and not _takes(free, found.samples) else Batch(*call)
+        baked = _takes(free, 1) and not _takes(free, found.samples)
+        return VectorizedBatch(*call, whole=whole) if baked else Batch(*call)
 
     def example_shapes(self, samples: int = 1) -> list[Shape]:
         """Shapes that the model accepts, with `samples` in the batch unless the file fixes another number."""

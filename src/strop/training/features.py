@@ -59,6 +59,8 @@ class Trunk:
     def of(learner: Learner, arrays: Sequence[Array], loader: Loader) -> Trunk | None:
         """The frozen start of the model, if keeping its results pays. `arrays` is a batch of `loader`."""
         plan = learner.prepare(arrays)
+        if learner.network.file.live:
+            return None
         with building:
             problem = learner.problem(arrays, plan.network)
             batch = problem.batch

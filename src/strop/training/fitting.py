@@ -190,6 +190,7 @@ class Run:
         if at.before is not None and self._rank(metrics) > self._rank(self._best_metrics()):
             at.best, self._best = epoch, self._snapshot()
         at.history.append(metrics)
+        self.learner.state.learned.epochs += 1
         at.epoch_steps, at.batches, at.samples, at.totals = at.batches, 0, 0, []
         at.stopped = any([callback(epoch, dict(metrics)) for callback in self.callbacks])  # noqa: C419
 
@@ -198,7 +199,9 @@ class Run:
         if schedule is None:
             return rate
         total = at.epoch_steps and at.epoch_steps * self.epochs
-        return rate * require_amount("A schedule's factor", schedule(at.steps, total))
+        # A file's own schedule goes by all the steps that its optimizer has taken.
+        step = self.learner.state.steps if schedule is self.learner.network.file.training.schedule else at.steps
+        return rate * require_amount("A schedule's factor", schedule(step, total))
 
     def _report(self, progress: Progress) -> None:
         if self.progress:

@@ -15,6 +15,7 @@ from strop.data.settings import Setting
 from strop.data.shapes import Dim
 from strop.data.storage import reading
 from strop.errors import within
+from strop.formats.base import Records
 from strop.graph.types import Array, replace_axis
 from strop.runtime.cache import building
 from strop.runtime.model import Model
@@ -42,7 +43,7 @@ def open_loader(model: Model, data: Any, targets: Sequence[str], preprocessing: 
             )
         producer, inputs = opened.producer, opened.input_dims
     else:
-        producer = as_producer(data)
+        producer = RawFile(data.path) if isinstance(data, Records) else as_producer(data)
     if isinstance(producer, RawFile | RandomOneHot):  # they have no shapes of their own
         labels = {each.name: each.shape[1:] for name in targets for each in model.outputs if each.name == name}
     elif isinstance(producer, Arrays | NumpyFile) and (producer is not data or isinstance(data, Arrays)):

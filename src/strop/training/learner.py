@@ -139,7 +139,8 @@ class Learner:
         """All that steps change in the model, by name."""
         assert self.plan is not None
         scales = {f"scale/{at}": grid.live_scale for at, grid in enumerate(self._grids())}
-        return {each.name: each for each in self.plan.trained} | scales
+        live = (*self._file.live.updated, self._file.live.step) if self._file.live else ()
+        return {each.name: each for each in (*self.plan.trained, *live)} | scales
 
     def restore(self, snapshot: Snapshot) -> None:
         self.claim_weights()
@@ -166,7 +167,11 @@ class Learner:
         if tail is None and self._file.quantization:
             self._file.catch_up()
             return network.following(lambda: backend.compile(self.problem(arrays, network.scoring).evaluation()))
-        return backend.compile(self.problem(arrays, self.plan.network if self.plan else network, tail).evaluation())
+        if self.plan and not self._file.live:
+            network = self.plan.network
+        elif self.plan and (adapters := self.plan.adapters):
+            network = Network(self._file, backend, lambda types: adapters.apply(self.network.graph(types)))
+        return backend.compile(self.problem(arrays, network, tail).evaluation())
 
 
 def as_target(value: Any, name: str) -> Array:

@@ -9,7 +9,8 @@ from typing import TypeAlias
 
 from strop.errors import ShapeError, StropError
 from strop.graph import ops
-from strop.graph.core import Value
+from strop.graph.core import Value, Variable
+from strop.graph.parameters import Treatment
 from strop.graph.types import FLOAT32, Array
 from strop.runtime.settings import require_amount
 from strop.training.losses import LOSSES, Loss, Options, Score, Total, default_loss, find_loss
@@ -35,6 +36,7 @@ class Objective:
 
     def __init__(self, setting: LossSetting, outputs: Sequence[str], options: Options = Options()) -> None:  # noqa: B008
         self.options = options
+        self.treatments: Mapping[Variable, Treatment] = {}  # their penalties count in the loss that is reported
         if isinstance(setting, Mapping):
             if not setting or not setting.keys() <= set(outputs):
                 raise StropError(f"The loss names {list(setting)}, but the model's outputs are {list(outputs)}.")

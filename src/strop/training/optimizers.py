@@ -86,6 +86,7 @@ class Adam(Optimizer):
     _: KW_ONLY
     maximize: bool = False
     decoupled_weight_decay: bool = False
+    early_eps: bool = False  # add `eps` before the second moment's correction, as Keras and NNTrainer do
 
     def __post_init__(self) -> None:
         self._require_amounts("lr", "eps", "weight_decay")
@@ -100,7 +101,8 @@ class Adam(Optimizer):
 
     def coefficients(self, lr: float, step: int) -> tuple[float, ...]:
         first, second = self.betas
-        return lr / (1 - first**step), 1 / math.sqrt(1 - second**step), 1 - lr * self.weight_decay
+        size, root = lr / (1 - first**step), math.sqrt(1 - second**step)
+        return *((size * root, 1) if self.early_eps else (size, 1 / root)), 1 - lr * self.weight_decay
 
     def update(
         self, weight: Value, gradient: Value, moments: Sequence[Value], coefficients: Sequence[Value]

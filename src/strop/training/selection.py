@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from fnmatch import fnmatchcase
 
 from strop.compiler.roles import weight_layers
 from strop.errors import StropError
 from strop.graph.core import Graph, Variable
+from strop.graph.parameters import Parameter
 from strop.training.obstacles import require_gradients
 
 CHOICES = (
@@ -17,9 +18,9 @@ CHOICES = (
 
 
 class Selection:
-    def __init__(self, train: str | Sequence[str], weights: Iterable[str]) -> None:
+    def __init__(self, train: str | Sequence[str], weights: Iterable[str], frozen: Collection[Variable] = ()) -> None:
         """Patterns are checked at once against the names in `weights`, so that a slip is found before any data."""
-        self._train = train
+        self._train, self._frozen = train, frozen
         self._last: int | None = None
         self._patterns: list[str] = []
         self.rank: int | None = None  # of LoRA's adapters, which stand in for some of the chosen weights
@@ -46,7 +47,9 @@ class Selection:
         if self._patterns:
             names = self._matching([variable.name for variable in chosen], "trainable weight")
             chosen = [variable for variable in chosen if variable.name in names]
-        if not chosen:
+        chosen = [variable for variable in chosen if variable not in self._frozen]
+        keeps_statistics = any(isinstance(each, Parameter) and each.role == "state" for each in graph.variables)
+        if not (chosen or keeps_statistics):
             raise StropError(f"train={self._train!r} finds no weights to train in this model.", remedy=CHOICES)
         require_gradients(graph, chosen)
         return chosen

@@ -3,32 +3,50 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from strop.compiler.backend import Program
 from strop.compiler.pieces import Split
 from strop.errors import ShapeError
+from strop.formats.base import Learned
 from strop.graph import ops
 from strop.graph.core import Graph, Input, Value, Values, Variable, origin
 from strop.graph.gradient import value_and_gradients
+from strop.graph.parameters import Treatment
 from strop.graph.scan import Results
 from strop.graph.types import FLOAT32, Array, TensorType, type_of
 from strop.runtime.batch import Batch
 from strop.training.objective import Objective
 from strop.training.optimizers import Optimizer
+from strop.training.treatments import penalties, shortening, treated
 
 
 class OptimizerState:
     """An optimizer's moments for each weight, and the number of steps that they have seen."""
 
-    def __init__(self, optimizer: Optimizer, clip_norm: float | None = None) -> None:
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        clip_norm: float | None = None,
+        treatments: Mapping[Variable, Treatment] | None = None,
+        learned: Learned | None = None,
+    ) -> None:
+        """It carries on from `learned`, and keeps that up to date."""
         self.optimizer = optimizer
         self.clip_norm = clip_norm  # longer gradients, taken all together, are shortened to this
-        self.steps = 0
-        self.moments: dict[Variable, list[Variable]] = {}
+        self.treatments, self.learned = treatments or {}, learned or Learned()
+        self.moments = self.learned.moments
         self.strides: dict[Variable, Variable] = {}  # factors on the rate, which broadcast against these weights
+
+    @property
+    def steps(self) -> int:
+        return self.learned.steps
+
+    @steps.setter
+    def steps(self, steps: int) -> None:
+        self.learned.steps = steps
 
     def moments_of(self, weight: Variable) -> list[Variable]:
         if weight not in self.moments:
@@ -37,6 +55,8 @@ class OptimizerState:
             self.moments[weight] = [Variable(name, np.zeros(array.shape, array.dtype)) for name in names]
             for moment in self.moments[weight]:  # in the weight's memory order, an update is one straight sweep
                 moment.arrange(sorted(range(array.ndim), key=lambda axis: -array.strides[axis]))
+            for moment, stored in zip(self.moments[weight], self.learned.stored.pop(weight, ()), strict=False):
+                moment.assign(stored)
         return self.moments[weight]
 
     def updates(self, weight: Variable, gradient: Value, coefficients: Value) -> dict[Variable, Value]:
@@ -91,7 +111,7 @@ class Problem:
         return any(score.hits is not None for score in self._scores)
 
     def evaluation(self) -> Program:
-        totals, _ = self._totals((), self.batch.splits(self.threads)[0])
+        totals, *_ = self._totals((), self.batch.splits(self.threads)[0])
         return Program(Graph([*self._inputs, *self._targets], [ops.stack(totals)]))
 
     def by_sample(self) -> Program:
@@ -111,15 +131,16 @@ class Problem:
     def step(self, weights: Sequence[Variable], state: OptimizerState) -> Program:
         """Its last input is the optimizer's coefficients. One that is not finite changes nothing and gives NaN."""
         coefficients = Input(TensorType(FLOAT32, (len(state.optimizer.coefficients(0, 1)),)))()
-        (loss, *totals), gradients = self._totals(weights, self.batch.splits(self.threads, weights)[0])
+        (loss, *totals), gradients, states = self._totals(weights, self.batch.splits(self.threads, weights)[0])
         updates: dict[Variable, Value] = {}
         with origin("optimizer"):
-            first, *others = (ops.sum(g * g).astype(FLOAT32) for g in gradients)
-            squares = sum(others, first)
+            squares = sum((ops.sum(g * g).astype(FLOAT32) for g in gradients), ops.constant(0.0))
             finite = abs(squares + loss) < math.inf
             if state.clip_norm is not None:
-                shortening = ops.minimum(state.clip_norm / (ops.sqrt(squares) + 1e-6), 1)
-                gradients = [g * shortening.astype(g.dtype) for g in gradients]
+                gradients = [g * shortening(squares, state.clip_norm).astype(g.dtype) for g in gradients]
+            gradients = treated(weights, gradients, state.treatments)
+            for variable, value in zip(self.batch.updated, states, strict=True):
+                updates[variable] = ops.where(finite, value, variable.value)
             for weight, gradient in zip(weights, gradients, strict=True):
                 for variable, value in state.updates(weight, gradient, coefficients).items():
                     updates[variable] = ops.where(finite, value, variable.value)
@@ -127,8 +148,8 @@ class Problem:
         graph = Graph([*self._inputs, *self._targets, coefficients], [vector, *updates.values()])
         return Program(graph, tuple(updates))
 
-    def _totals(self, weights: Sequence[Variable], split: Split) -> tuple[Sequence[Value], Sequence[Value]]:
-        """The whole batch's totals and gradients. Each piece goes forward and straight back."""
+    def _totals(self, weights: Sequence[Variable], split: Split) -> tuple[Sequence[Value], ...]:
+        """The whole batch's totals, gradients and new states. Each piece goes forward and straight back."""
         objective = self.objective
         with origin("loss"):
             divisors = objective.divisors(self._scores, self._rows)
@@ -140,10 +161,12 @@ class Problem:
             values, gradients = value_and_gradients(share, [weight.value for weight in weights], *sums)
             return Results(summed=[*values[1:], *gradients])
 
-        summed = self.batch.map(piece, self._inputs, self._rows, split).summed
-        sums, gradients = summed[: len(divisors)], summed[len(divisors) :]
+        states, _, summed = self.batch.map(piece, self._inputs, self._rows, split)
+        sums, gradients = list(summed[: len(divisors)]), summed[len(divisors) :]
         with origin("loss"):
-            return [objective.loss(sums, divisors), *sums, *divisors], gradients
+            for penalty in penalties(objective.treatments):  # as part of the first sum, so that means over batches have it
+                sums[0] = sums[0] + penalty * divisors[0] / objective.terms[0].weight
+            return [objective.loss(sums, divisors), *sums, *divisors], gradients, states
 
 
 def target_axis(name: str, target: Array, output_axis: int, samples: int) -> int:

@@ -32,6 +32,7 @@ from strop.training.optimizers import Adam, Optimizer
 from strop.training.schedules import Schedule, find_schedule
 from strop.training.selection import Selection
 from strop.training.step import OptimizerState
+from strop.training.treatments import remaining
 
 
 class Trainer:
@@ -65,11 +66,14 @@ class Trainer:
         self.model, self.memory_budget = model, memory_budget
         declared = model.network.file.training
         self.defaults: TrainingDefaults = declared
+        self._names_optimizer, self._names_loss = optimizer is not None, loss is not None
         if optimizer is None and declared.optimizer:
             optimizer = getattr(optimizers, declared.optimizer[0])(**declared.optimizer[1])
             schedule = schedule or declared.schedule
             clip_norm = declared.clip_norm if clip_norm is None else clip_norm
-        if loss is None and declared.loss:
+        if loss is None and isinstance(declared.loss, Mapping):
+            loss = declared.loss
+        elif loss is None and isinstance(declared.loss, str):
             loss = {model.outputs[0].name: (declared.loss, declared.batch_size if declared.sums_losses else 1)}
         self._own_recipe = optimizer is None
         self.optimizer = optimizer or Adam(recipe.RATE, recipe.BETAS)
@@ -78,7 +82,8 @@ class Trainer:
         self._clip_norm = None if clip_norm is None else require_amount("clip_norm", clip_norm)
         self._loss, self._class_weights = loss, class_weights
         self._options = Options(int(ignore_index), require_amount("label_smoothing", label_smoothing, below=1))
-        self._selection = Selection(declared.train if train is None else train, model.weights)
+        frozen = declared.frozen if train is None else ()
+        self._selection = Selection(declared.train if train is None else train, model.weights, frozen)
         self._input_names = model.inputs.names
         self.targets = Objective(loss, model.outputs.names).names  # the outputs that have a loss
         self._learner: Learner | None = None
@@ -98,7 +103,10 @@ class Trainer:
         if self._learner is None or self._learner.network is not network:
             options = self._options._replace(class_weights=_class_weights(self._class_weights, self.model.labels))
             objective = Objective(self._loss, network.outputs.names, options)
-            state = OptimizerState(self.optimizer, self._clip_norm)
+            declared = network.file.training
+            objective.treatments = remaining(declared.treatments, self._names_optimizer, self._names_loss)
+            learned = None if self._names_optimizer or self._own_recipe else declared.learned
+            state = OptimizerState(self.optimizer, self._clip_norm, objective.treatments, learned)
             self._learner = Learner(network, objective, self._selection, state, self._own_recipe, self.memory_budget)
         return self._learner
 

@@ -6,7 +6,7 @@ from typing import Literal
 
 from strop.formats.onnx.registry import Setting, onnx_rule
 from strop.formats.onnx.rules.shapes import flatten
-from strop.graph import ops
+from strop.graph import activations, ops
 from strop.graph.core import Value
 
 
@@ -41,7 +41,7 @@ def clip_to_attributes(x: Value, *, min: float = -math.inf, max: float = math.in
 
 @onnx_rule("LeakyRelu")
 def leaky_relu(x: Value, *, alpha: float = 0.01) -> Value:
-    return ops.where(x > 0, x, x * alpha)
+    return activations.leaky_relu(x, alpha)
 
 
 @onnx_rule("PRelu", since=7)
@@ -56,13 +56,12 @@ def thresholded_relu(x: Value, *, alpha: float = 1.0) -> Value:
 
 @onnx_rule("Elu")
 def elu(x: Value, *, alpha: float = 1.0) -> Value:
-    # The exponential must not overflow on the side that is not taken, or its gradient would be NaN.
-    return ops.where(x > 0, x, alpha * (ops.exp(ops.where(x > 0, 0, x)) - 1))
+    return activations.elu(x, alpha)
 
 
 @onnx_rule("Selu", since=6)
-def selu(x: Value, *, alpha: float = 1.6732632423543772, gamma: float = 1.0507009873554805) -> Value:
-    return gamma * elu(x, alpha=alpha)
+def selu(x: Value, *, alpha: float = activations.SELU_ALPHA, gamma: float = activations.SELU_GAMMA) -> Value:
+    return activations.selu(x, alpha, gamma)
 
 
 @onnx_rule("Celu", since=12)
@@ -92,7 +91,7 @@ def hard_swish(x: Value) -> Value:
 
 @onnx_rule("Softplus")
 def softplus(x: Value) -> Value:
-    return ops.maximum(x, 0) + ops.log1p(ops.exp(-abs(x)))
+    return activations.softplus(x)
 
 
 @onnx_rule("Softsign")
@@ -102,7 +101,7 @@ def softsign(x: Value) -> Value:
 
 @onnx_rule("Mish", since=18)
 def mish(x: Value) -> Value:
-    return x * ops.tanh(softplus(x))
+    return activations.mish(x)
 
 
 @onnx_rule("Shrink", since=9)
