@@ -63,7 +63,7 @@ class Plan:
     def __init__(self, program: Program, target: Target, threads: int, precision: Precision) -> None:
         self.target = target
         dots = frozenset(dot for dot in target.dots if dot != "dot_bf16" or precision == "bfloat16")
-        methods = Methods(target.vector_bytes // 4, precision != "float32", dots, training=bool(program.updated))
+        methods = Methods(target.vector_bytes // 4, precision != "float32", dots, fixed_point=True, training=bool(program.updated))
         graph = trace(program.graph, [value.type for value in program.graph.inputs])
         graph = lower(simplify(graph), methods)
         self.setup, self.main = fuse(Program(graph, program.updated), threads, partial(_supports, target))

@@ -55,6 +55,20 @@ def cast(x: Reg, dtype: DType) -> Reg:
     return code.convert("sext" if source.kind == "i" else "zext", x, dtype)
 
 
+def rounded_high(a: Reg, b: Reg) -> Reg:
+    code, lanes = builder_of(a), a.lanes
+    if lanes < 4:
+        return cast((cast(a, INT64) * cast(b, INT64) + (1 << 30)) >> 31, a.dtype)
+    if not code.target.is_x86:
+        return code.intrinsic("aarch64.neon.sqrdmulh", a, b)
+    # x86 multiplies the even lanes into 64 bits. Each result is moved to where its operands were.
+    pairs = [code.emit(f"bitcast {x} to {llvm_type(INT64, lanes // 2)}", INT64, lanes // 2) for x in (a, b)]
+    (a_even, b_even), (a_odd, b_odd) = ([x << shift >> 32 for x in pairs] for shift in (32, 0))
+    halves = (a_even * b_even + (1 << 30) >> 31, a_odd * b_odd + (1 << 30) << 1)
+    even, odd = (code.emit(f"bitcast {x} to {a.type}", a.dtype, lanes) for x in halves)
+    return code.shuffle(even, odd, [at + lanes * (at % 2) for at in range(lanes)])
+
+
 def across_lanes(combine: str, x: Reg) -> Reg:
     """Combine a vector's lanes, halving it each time."""
     code = builder_of(x)

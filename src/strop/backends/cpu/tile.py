@@ -66,6 +66,8 @@ class Tile:
                 result = self.load(term.detail, point)
             elif term.op == "gather":
                 result = self.gather(term, point)
+            elif term.op == "roundedhigh":
+                result = scalar.rounded_high(*(self.value(each, point) for each in term.arguments))
             elif term.op in ("cast", "bitcast"):
                 convert = scalar.cast if term.op == "cast" else scalar.bitcast
                 result = convert(self.value(term.arguments[0], point), term.dtype)

@@ -101,6 +101,7 @@ _FUNCTIONS: dict[str, Callable[..., Reg]] = {
 
 # Roughly the vector instructions that each takes, for weighing schedules. Others take one.
 COSTS = {"divide": 6, "sqrt": 8, "exp": 14, "sigmoid": 20, "log": 24, "log1p": 32, "tanh": 30, "erf": 36}
+COSTS |= {"roundedhigh": 8}
 COSTS |= dict.fromkeys(("power", "fmod", "sin", "cos", "asin", "acos", "atan", "atan2"), 400)
 
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from strop.compiler.fusion.group import Group, Member, first_along
 from strop.compiler.fusion.placement import Placement, majority_order, viewed_value
 from strop.compiler.layout import Layout
+from strop.compiler.lowering.primitives import RoundedHigh
 from strop.compiler.steps import Term
 from strop.graph.core import Graph, Node, Value
 from strop.graph.elementwise import Bitcast, Cast, Elementwise
@@ -38,7 +39,7 @@ def find_expressions(
     roots: dict[Node, Node] = {}
     gathered: dict[Node, list[Node]] = {}
     for node in reversed(graph.nodes):
-        if isinstance(node.primitive, Elementwise | Cast | Bitcast | Reduce) and supports(node):
+        if isinstance(node.primitive, Elementwise | Cast | Bitcast | RoundedHigh | Reduce) and supports(node):
             (result,) = node.outputs
             root, *others = {roots.get(reader) for reader in graph.readers[result]} or {None}
             alone = others or result in outputs or isinstance(node.primitive, Reduce)

@@ -14,20 +14,23 @@ from strop.graph.core import Graph, Node, Value, Values
 from strop.graph.elementwise import Elementwise
 from strop.graph.matmul import MatMul
 from strop.graph.ordering import Cumulative
+from strop.graph.quantization import Requantize
 from strop.graph.reduction import Reduce, neutral
 from strop.graph.scan import Results, Scan, scan
 from strop.graph.window import Conv, ConvFilterGradient, ConvTranspose, Pool, Unpool
 
 
 def lower(graph: Graph, methods: Methods) -> Graph:
-    return graph.rewrite(lambda node, operands: _lower_node(node, operands, methods))
+    return graph.rewrite(lambda node, operands: _lower_node(node, operands, graph, methods))
 
 
-def _lower_node(node: Node, operands: Values, methods: Methods) -> Value | Sequence[Value] | None:
+def _lower_node(node: Node, operands: Values, graph: Graph, methods: Methods) -> Value | Sequence[Value] | None:
     primitive, result = node.primitive, node.outputs[0]
     if operands and all(each.size == 0 for each in node.outputs):
         return [ops.zeros_like(each) for each in node.outputs]
     match primitive:
+        case Requantize(twice=True) if methods.fixed_point and (quick := narrow.requantize(node, graph, *operands)):
+            return quick
         case Composite():
             return lower(Graph(operands, [primitive.decompose(*operands)]), methods).outputs
         case Scan(length=0):

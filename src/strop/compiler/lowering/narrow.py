@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from strop.compiler.lowering.primitives import Methods, Words
+from strop.compiler.lowering.primitives import Methods, RoundedHigh, Words
 from strop.compiler.lowering.windows import Product, as_conv, direct, padded
 from strop.compiler.patterns import operands_of
 from strop.graph import ops
-from strop.graph.core import Value
+from strop.graph.core import Graph, Node, Value
 from strop.graph.elementwise import Cast
 from strop.graph.matmul import MatMul
+from strop.graph.quantization import divide_by_power_of_two
 from strop.graph.types import FLOAT32, INT32, compact
 from strop.graph.window import Conv, ConvTranspose, Window
 
@@ -111,3 +112,25 @@ def _words(x: Value, axis: int) -> Value:
     count = 4 // x.dtype.itemsize
     x = ops.pad(x, [(0, -n % count if at == axis else 0) for at, n in enumerate(x.shape)])
     return Words()(ops.moveaxis(x.reshape(*x.shape[:axis], -1, count, *x.shape[axis + 1 :]), axis + 1, -1))
+
+
+def requantize(node: Node, graph: Graph, total: Value, multiplier: Value, shift: Value) -> Value | None:
+    """Requantize, rounded twice, without 64-bit lanes. It is most of an 8-bit layer's work when the sums are short."""
+    if total.dtype != INT32 or shift.known is None or shift.known.min() < 31:
+        return None
+    high, bits = RoundedHigh()(total, ops.broadcast_to(multiplier, total.shape)), shift.known - 31
+    if not _loses_negatives(node.outputs[0], graph):
+        return divide_by_power_of_two(high, ops.constant(bits, INT32))
+    return ops.shift_right(high + ((1 << bits.astype(np.int64)) >> 1), bits)
+
+
+def _loses_negatives(x: Value, graph: Graph) -> bool:
+    """Whether all that reads `x` is a ReLU on codes, to which the rounding of negative numbers makes no difference."""
+    zero = 0
+    while x not in graph.outputs and len(graph.readers[x]) == 1:
+        (reader,) = graph.readers[x]
+        x, number = reader.outputs[0], reader.inputs[-1].scalar
+        if number is None or not operands_of("add", x):
+            return number is not None and bool(operands_of("maximum", x)) and int(number) >= zero
+        zero += int(number)
+    return False

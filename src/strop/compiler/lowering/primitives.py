@@ -25,6 +25,7 @@ class Methods(NamedTuple):
     lanes: int  # float32 numbers in a vector
     winograd: bool = False
     dots: frozenset[str] = frozenset()  # see `narrow.DOTS`
+    fixed_point: bool = False  # whether it has `RoundedHigh`
     training: bool = False  # whether what is derived from weights must be derived again on each run
 
 
@@ -65,6 +66,14 @@ class Contract(Lowered):
     def infer(self, a: TensorType, b: TensorType) -> TensorType:
         total = Reduce("add", self.axes).infer(a)
         return total._replace(dtype=FLOAT32) if self.product == "dot_bf16" else total
+
+
+@dataclass(frozen=True)
+class RoundedHigh(Lowered):
+    """(a * b + 2**30) >> 31, for two int32 tensors of one shape: a product of fixed-point numbers."""
+
+    def infer(self, a: TensorType, b: TensorType) -> TensorType:
+        return a
 
 
 @dataclass(frozen=True)

@@ -4,14 +4,22 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from strop.graph.types import INT64, Array
+from strop.graph.types import Array
 
 
-def overlaps(corners: Array, box: Array) -> Array:
-    """The intersection over union of each row of `corners` with `box`. Two empty boxes give NaN."""
-    (low, high), (own_low, own_high) = (np.sort(x.reshape(-1, 2, 2), 1).swapaxes(0, 1) for x in (corners, box))
-    shared = (np.minimum(high, own_high) - np.maximum(low, own_low)).clip(0).prod(1)
-    return np.asarray(shared / ((own_high - own_low).prod(1) + (high - low).prod(1) - shared))
+def extents(corners: Array) -> Array:
+    """From rows of two opposite corners to five rows with a column a box: its low corner, its high one, its area."""
+    first, second = corners.reshape(-1, 2, 2).transpose(1, 2, 0)
+    low, high = np.minimum(first, second, order="C"), np.maximum(first, second, order="C")
+    return np.vstack([low, high, (high - low).prod(0)])
+
+
+def overlaps(boxes: Array, at: int) -> Array:
+    """The intersection over union of each of these `extents` with the one at `at`. Two empty boxes give NaN."""
+    own = boxes[:, at, None]
+    height, width = np.maximum(np.minimum(boxes[2:4], own[2:4]) - np.maximum(boxes[:2], own[:2]), 0)
+    shared = height * width
+    return np.asarray(shared / (own[4] + boxes[4] - shared))
 
 
 def suppress(corners: Array, scores: Array, most: int, overlap: float, floor: float) -> Array:
@@ -21,13 +29,12 @@ def suppress(corners: Array, scores: Array, most: int, overlap: float, floor: fl
     opposite corners.
     """
     waiting = np.flatnonzero(scores > floor)
-    waiting = waiting[np.argsort(-scores[waiting], kind="stable")]
+    boxes, left = extents(corners[waiting]), scores[waiting]
     chosen: list[int] = []
-    while waiting.size and len(chosen) < most:
-        best, rest = waiting[0], waiting[1:]
+    while len(chosen) < min(most, waiting.size) and left[best := int(left.argmax())] > floor:
         chosen.append(best)
-        waiting = rest[~(overlaps(corners[rest], corners[best]) > overlap)]
-    return np.array(chosen, INT64)
+        left[overlaps(boxes, best) > overlap] = left[best] = -np.inf
+    return waiting[chosen]
 
 
 def filled(array: Array, length: int) -> Array:

@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 
 from strop.errors import ShapeError
-from strop.formats.common.boxes import Detector, filled, overlaps, suppress
+from strop.formats.common.boxes import Detector, extents, filled, overlaps, suppress
 from strop.formats.limits import require_table_size
 from strop.formats.tflite.registry import Setting, Static, tflite_rule
 from strop.graph import ops
@@ -19,11 +19,11 @@ _COUNT = TensorType(INT32, ())
 
 def _suppress_softly(corners: Array, scores: Array, most: int, overlap: float, floor: float, sigma: float) -> Array:
     """Rows of (position, score). Each choice lowers the scores of the boxes that it overlaps."""
-    scores, chosen = scores.copy(), list[tuple[int, float]]()
+    boxes, scores, chosen = extents(corners), scores.copy(), list[tuple[int, float]]()
     while len(chosen) < most and scores.max(initial=floor) > floor:
         best = int(scores.argmax())
         chosen.append((best, scores[best]))
-        shares = np.nan_to_num(overlaps(corners, corners[best]))
+        shares = np.nan_to_num(overlaps(boxes, best))
         scores = np.where(shares >= overlap, -np.inf, scores * np.exp(-0.5 / sigma * shares**2))
         scores[best] = -np.inf
     return np.reshape(chosen, (-1, 2))
