@@ -31,6 +31,7 @@ from strop.graph.ordering import Argsort
 from strop.graph.types import type_of
 from strop.system.cpus import cpu_quota
 from strop.system.deadline import time_limit
+from strop.system.groups import group_folders
 
 RANDOM = np.random.default_rng(0)
 X, W = RANDOM.standard_normal((2, 200, 200), np.float32)
@@ -216,7 +217,7 @@ def test_the_tightest_quota_of_the_containers_counts(tmp_path):
     (tmp_path / "a" / "b").mkdir(parents=True)
     (tmp_path / "a" / "cpu.max").write_text("250000 100000\n")
     (tmp_path / "a" / "b" / "cpu.max").write_text("max 100000\n")
-    assert (cpu_quota(tmp_path, "0::/a/b"), cpu_quota(tmp_path, "0::/")) == (2.5, math.inf)
+    assert [cpu_quota(group_folders("cpu", tmp_path, each)) for each in ("0::/a/b", "0::/")] == [2.5, math.inf]
 
 
 def test_arrays_that_do_not_fit_never_reach_a_kernel():

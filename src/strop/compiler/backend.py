@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import timeit
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -35,6 +36,8 @@ class Program:
 
     graph: Graph
     updated: tuple[Variable, ...] = ()
+    room: float = math.inf  # the working memory, in bytes, beyond which slower but smaller methods are worth it
+    may_page: bool = False  # whether those include a file
 
     @property
     def returned(self) -> int:
@@ -97,4 +100,11 @@ class Backend(ABC):
 
     @abstractmethod
     def working_memory(self, program: Program) -> int:
-        """The bytes that a run needs besides its variables, inputs and results. Cheaper than compiling."""
+        """The bytes that runs need, from `release` on, besides variables, inputs and results. Nothing is compiled."""
+
+    def compiling_memory(self) -> int:
+        """The bytes that compiling may take for a while."""
+        return 0
+
+    def release(self) -> None:  # noqa: B027
+        """Give back what is kept only to make the next run quicker."""

@@ -3,8 +3,11 @@
 import importlib
 import math
 import os
+from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
+
+from strop.system.groups import group_folders, read
 
 # NumPy's names for features, where LLVM has another.
 _FEATURE_NAMES = {
@@ -16,26 +19,20 @@ _FEATURE_NAMES = {
     "NEON": "",
 }
 
-_CGROUPS = Path("/sys/fs/cgroup")
-
 
 def usable_cpus() -> int:
     """The affinity mask, cut down to the container's quota."""
-    return max(1, math.floor(min(len(os.sched_getaffinity(0)), cpu_quota(_CGROUPS, _read(Path("/proc/self/cgroup"))))))
+    return max(1, math.floor(min(len(os.sched_getaffinity(0)), cpu_quota(group_folders("cpu")))))
 
 
-def cpu_quota(root: Path, membership: str) -> float:
-    """The tightest quota, in processors, on the groups that `membership` lists and on their ancestors."""
+def cpu_quota(folders: Iterable[Path]) -> float:
+    """The tightest quota of these groups, in processors."""
     quota = math.inf
-    for line in membership.splitlines():
-        _, controllers, group = line.split(":", 2)
-        if not controllers or "cpu" in controllers.split(","):
-            for each in (Path(group), *Path(group).parents):
-                folder = root / controllers / each.relative_to("/")
-                words = " ".join(_read(folder / name) for name in ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"))
-                allowed, period, *_ = [*words.split(), "max", ""]
-                if allowed.isdigit():
-                    quota = min(quota, int(allowed) / int(period))
+    for folder in folders:
+        words = " ".join(read(folder / name) for name in ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"))
+        allowed, period, *_ = [*words.split(), "max", ""]
+        if allowed.isdigit():
+            quota = min(quota, int(allowed) / int(period))
     return quota
 
 
@@ -50,13 +47,6 @@ def processor_features() -> frozenset[str]:
 def level2_cache() -> int:
     """The bytes of one core's second-level cache. Boards often do not say; theirs is small."""
     for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
-        if _read(folder / "level") == "2" and (size := _read(folder / "size")).endswith("K"):
+        if read(folder / "level") == "2" and (size := read(folder / "size")).endswith("K"):
             return int(size[:-1]) << 10
     return 512 << 10
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text().strip()
-    except OSError:
-        return ""

@@ -1,8 +1,10 @@
 """The backend that generates vector code for this processor."""
 
+import weakref
+
+from strop.backends.cpu import jit
 from strop.backends.cpu.executable import CompiledProgram
-from strop.backends.cpu.plan import plan_for
-from strop.backends.cpu.schedule import SCRATCH_BYTES
+from strop.backends.cpu.plan import Plan, plan_for
 from strop.backends.cpu.targets import choose_target
 from strop.backends.cpu.workspace import Workspace
 from strop.compiler.backend import Backend, Config, Precision, Program
@@ -15,10 +17,25 @@ class CpuBackend(Backend):
         super().__init__(threads, precision)
         self.target = choose_target()
         self.workspace = Workspace(threads)
+        self._plans: weakref.WeakKeyDictionary[Program, Plan] = weakref.WeakKeyDictionary()
+
+    def _plan(self, program: Program) -> Plan:
+        if program not in self._plans:
+            self._plans[program] = plan_for(program, self.target, self.threads, self.precision)
+        return self._plans[program]
 
     def compile(self, program: Program) -> CompiledProgram:
-        return CompiledProgram(program, plan_for(program, self.target, self.threads, self.precision), self.workspace)
+        with jit.session():
+            return CompiledProgram(program, self._plan(program), self.workspace)
 
     def working_memory(self, program: Program) -> int:
-        plan = plan_for(program, self.target, self.threads, self.precision)
-        return plan.arena_bytes + sum(buffer.nbytes for buffer in plan.lasting) + self.threads * SCRATCH_BYTES
+        """What this program keeps is still there while the others run."""
+        plan = self._plan(program)
+        return plan.working_bytes + max(0, self.workspace.most_resident - plan.resident_bytes)
+
+    def compiling_memory(self) -> int:
+        return jit.COMPILER_BYTES
+
+    def release(self) -> None:
+        with self.workspace.lock:
+            self.workspace.release()

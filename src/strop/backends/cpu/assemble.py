@@ -10,7 +10,8 @@ import numpy as np
 
 from strop.backends.cpu import jit
 from strop.backends.cpu.driver import DIVIDED, SHARED, Op, Slot
-from strop.backends.cpu.kernel import fill_kernel, nest_kernel
+from strop.backends.cpu.kernel import fill_kernel, nest_kernel, release_kernel
+from strop.backends.cpu.paging import Release
 from strop.backends.cpu.plan import Plan
 from strop.backends.cpu.schedule import SHARED_CYCLES, cycles
 from strop.compiler.memory import MemoryPlan
@@ -111,6 +112,11 @@ class Assembly:
                 # A fault or a timeout must stop all of the changes or none, so every thread has to know of it by now.
                 self._words += [Op.BARRIER, 2]
                 pending, self.commit = [], len(self._words)
+            if isinstance(step, Release):
+                self._words += [Op.BARRIER, 2]
+                self._step(step, 0, memory, slot)
+                self._words += [Op.BARRIER, 2]
+                continue
             if team > 1:
                 uses = [self._use(step, buffer, writes) for buffer, writes in step.touches()]
                 if isinstance(step, Loop):
@@ -161,6 +167,9 @@ class Assembly:
             schedule = self.plan.schedules[step]
             code = jit.load(self.plan.target, nest_kernel, step.nest, schedule)
             tasks, operands = schedule.tasks(step.nest), [self.address(*operand) for operand in step.operands]
+        elif isinstance(step, Release):
+            code = jit.load(self.plan.target, release_kernel)
+            tasks, operands = 1, [Address(Slot.ARENA, 0), Address(Slot.ARENA, self.plan.arena_bytes)]
         else:
             assert isinstance(step, Fill)
             number = np.array(step.value, step.buffer.dtype)

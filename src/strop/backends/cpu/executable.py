@@ -8,7 +8,7 @@ import numpy as np
 
 from strop.backends.cpu.costs import costs
 from strop.backends.cpu.driver import Field, Job
-from strop.backends.cpu.plan import Plan
+from strop.backends.cpu.plan import Plan, plan_for
 from strop.backends.cpu.routine import NotFinite, Routine
 from strop.backends.cpu.workspace import Workspace
 from strop.compiler.backend import Cost, Executable, Program
@@ -30,7 +30,7 @@ class CompiledProgram(Executable):
         self._frozen = list({x for x in read if isinstance(x, Variable)})
         self._prepared: list[int] | None = None  # the versions of those, when the setup last ran
         self._checked: object = None  # the last change to any variable, when they were last looked at
-        workspace.reserve(plan.arena_bytes)
+        self._paged = plan.paged
 
     def __call__(self, *inputs: Array) -> list[Array]:
         results = self.attempt(inputs)
@@ -48,6 +48,9 @@ class CompiledProgram(Executable):
             results.append(np.empty(shape, dtype))
         try:
             with self.workspace.lock:
+                if self._paged:
+                    self.workspace.release()
+                    self.workspace.paged_arena.grow(self.plan.arena_bytes)  # a forked child has none yet
                 if self._checked is not last_change[0]:
                     self._prepare()
                 if not self._main.run((*inputs, *results)):
@@ -69,7 +72,7 @@ class CompiledProgram(Executable):
 
     @cached_property
     def _unguarded(self) -> CompiledProgram:
-        plan = Plan(self.program, self.plan.target, self.plan.main.threads, "float32")
+        plan = plan_for(self.program, self.plan.target, self.plan.main.threads, "float32")
         return CompiledProgram(self.program, plan, self.workspace)
 
     def profile(self, *inputs: Array, runs: int = 10) -> list[Cost]:

@@ -6,7 +6,8 @@ import hashlib
 import os
 import threading
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -17,11 +18,15 @@ from strop.backends.cpu.builder import Builder
 from strop.backends.cpu.cache import KernelCache
 from strop.backends.cpu.linker import Code
 from strop.backends.cpu.targets import Target
+from strop.system.usage import drop_library_code, trim_heap
 
 # LLVM is not re-entrant, and a child must not be forked in the middle of a call into it.
 _lock = threading.RLock()
 os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
+COMPILER_BYTES = 80 << 20  # the most that LLVM has been seen to make resident
+
+_compiled = [0]
 _loaded: weakref.WeakValueDictionary[Hashable, Code] = weakref.WeakValueDictionary()
 
 
@@ -39,8 +44,19 @@ def load(target: Target, generate: Callable[..., None], *arguments: Hashable) ->
                 generate(builder, *arguments)
                 image = compile_module(builder)
                 disk.put(key, image)
+                _compiled[0] += 1
             code = _loaded[recipe] = Code(image)
         return code
+
+
+@contextmanager
+def session() -> Iterator[None]:
+    """If anything is compiled inside, LLVM's pages are given back at the end, before a run needs its own."""
+    before = _compiled[0]
+    yield
+    if _compiled[0] != before:
+        drop_library_code("libllvmlite")
+        trim_heap()
 
 
 def compile_module(builder: Builder) -> bytes:

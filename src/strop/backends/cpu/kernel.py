@@ -21,7 +21,8 @@ from strop.backends.cpu.schedule import SCRATCH_BYTES, Schedule, streaming
 from strop.backends.cpu.tile import Point, Tile
 from strop.compiler.steps import Access, Nest
 from strop.graph.reduction import neutral
-from strop.graph.types import DType, replace_axis
+from strop.graph.types import INT32, DType, replace_axis
+from strop.system import paging
 
 
 def nest_kernel(code: Builder, nest: Nest, schedule: Schedule) -> None:
@@ -47,6 +48,19 @@ def fill_kernel(code: Builder, dtype: DType) -> None:
             code.each(whole, length, lambda at: code.store(code.offset(start, at), one))
 
         code.each(first, stop, run)
+
+
+def release_kernel(code: Builder) -> None:
+    """The operands are the start of the arena and its end."""
+    with kernel_function(code) as (call, _, _):
+        start, end = (operand_pointer(code, call, at, BYTE) for at in range(2))
+        code.call(
+            paging.ADVISE,
+            (INT32, 1),
+            start,
+            code.address(end) - code.address(start),
+            code.constant(paging.LET_GO, INT32),
+        )
 
 
 class _Place(NamedTuple):

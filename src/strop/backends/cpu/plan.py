@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from functools import partial
 
 from strop.backends.cpu import scalar
+from strop.backends.cpu.paging import insert_releases
 from strop.backends.cpu.products import PANEL_BYTES, Tiling, best_tiling, copy_nest, dense_strides, product_schedule
-from strop.backends.cpu.schedule import SHARED_CYCLES, Schedule, ceil_div, cycles, streaming
+from strop.backends.cpu.schedule import SCRATCH_BYTES, SHARED_CYCLES, Schedule, ceil_div, cycles, streaming
 from strop.backends.cpu.targets import Target
 from strop.compiler.backend import Precision, Program
 from strop.compiler.fusion import fuse
@@ -24,6 +25,7 @@ from strop.graph.core import Node, Variable, trace
 from strop.graph.elementwise import Bitcast, Cast, Elementwise
 from strop.graph.indexing import Gather
 from strop.graph.movement import Assemble
+from strop.graph.recompute import Reread
 from strop.graph.scan import Scan
 from strop.graph.types import BOOL
 
@@ -39,20 +41,27 @@ def _supports(target: Target, node: Node) -> bool:
     primitive, types = node.primitive, [value.dtype for value in (*node.inputs, *node.outputs)]
     if isinstance(primitive, Cast):
         return scalar.has_cast(types[0], types[1], target)
+    if isinstance(primitive, Bitcast):
+        return BOOL not in types
     if isinstance(primitive, Elementwise) and not scalar.has_code(primitive.name):
         return False
-    moves = isinstance(primitive, Assemble | Gather | Words | Scan | While | Cond) or primitive == Elementwise("where")
-    return moves or (isinstance(primitive, Bitcast) and BOOL not in types) or scalar.ELEMENT_TYPES.issuperset(types)
+    moves = isinstance(primitive, Assemble | Gather | Words | Reread | Scan | While | Cond) or primitive == Elementwise(
+        "where"
+    )
+    return moves or scalar.ELEMENT_TYPES.issuperset(types)
 
 
 def plan_for(program: Program, target: Target, threads: int, precision: Precision) -> Plan:
-    plan = Plan(program, target, threads, precision)
-    steps = plan.main.steps
-    after_commit = itertools.dropwhile(lambda step: not step.commits, steps)
-    # A run that a guard stops is made again, so it must not have changed anything.
-    if any(is_guard(inner) for step in after_commit for inner in step.walk()):
-        return Plan(program, target, threads, "float32")
-    return plan
+    """The quickest plan that is safe and, if that can be done, within the program's room."""
+    if not program.may_page:
+        plan = Plan(program, target, threads, precision)
+        after_commit = itertools.dropwhile(lambda step: not step.commits, plan.main.steps)
+        # A run that a guard stops is made again, so it must not have changed anything.
+        if any(is_guard(inner) for step in after_commit for inner in step.walk()):
+            plan = Plan(program, target, threads, "float32")
+        if plan.working_bytes <= program.room:
+            return plan
+    return Plan(program, target, threads, "float32", frugal=True)
 
 
 def is_guard(step: Step) -> bool:
@@ -60,8 +69,11 @@ def is_guard(step: Step) -> bool:
 
 
 class Plan:
-    def __init__(self, program: Program, target: Target, threads: int, precision: Precision) -> None:
-        self.target = target
+    def __init__(
+        self, program: Program, target: Target, threads: int, precision: Precision, frugal: bool = False
+    ) -> None:
+        """A `frugal` plan keeps no packed copies of weights, and pages if it must and may."""
+        self.target, self._frugal = target, frugal
         dots = frozenset(dot for dot in target.dots if dot != "dot_bf16" or precision == "bfloat16")
         methods = Methods(target.vector_bytes // 4, precision != "float32", dots, fixed_point=True, training=bool(program.updated))
         graph = trace(program.graph, [value.type for value in program.graph.inputs])
@@ -75,7 +87,15 @@ class Plan:
         self.lasting = self.setup.buffers & read
         self.setup.buffers -= read
         self.memory = {block: MemoryPlan(block) for block in (self.setup, self.main)}
-        self.arena_bytes = max(plan.size for plan in self.memory.values())
+        self.arena_bytes = self.resident_bytes = max(plan.size for plan in self.memory.values())
+        self.paged = program.may_page and self.working_bytes > program.room
+        if self.paged:
+            window = program.room - (self.working_bytes - self.resident_bytes)
+            self.resident_bytes = max(insert_releases(*each, window) for each in self.memory.items())
+
+    @property
+    def working_bytes(self) -> int:
+        return self.resident_bytes + sum(buffer.nbytes for buffer in self.lasting) + self.main.threads * SCRATCH_BYTES
 
     def _schedule(self, block: Block) -> None:
         # Packing may add kernels to any enclosing block; they land here just ahead of the step that is being visited.
@@ -90,7 +110,7 @@ class Plan:
     def _schedule_kernel(self, kernel: Kernel, block: Block) -> None:
         threads = block.threads if cycles(kernel.nest, self.target) >= SHARED_CYCLES else 1
         tiling = best_tiling(kernel.nest, self.target, True)
-        if tiling and kernel.operands[tiling.panel][0].block is block:
+        if tiling and (self._frugal or kernel.operands[tiling.panel][0].block is block):
             tiling = best_tiling(kernel.nest, self.target, False)
         if tiling is None:
             self.schedules[kernel] = streaming(kernel.nest, self.target, threads)
@@ -103,7 +123,7 @@ class Plan:
     def _worth_packing_early(self, kernel: Kernel, tiling: Tiling, block: Block) -> bool:
         """Packing inside the kernel costs no memory, and little time if each panel serves many tiles."""
         nest, source = kernel.nest, kernel.operands[tiling.panel][0]
-        if source.block is block or (tiling.is_contiguous(nest) and not tiling.is_spread(nest)):
+        if self._frugal or source.block is block or (tiling.is_contiguous(nest) and not tiling.is_spread(nest)):
             return False
         return source.nbytes <= PANEL_BYTES or tiling.reuse(nest) < 32
 

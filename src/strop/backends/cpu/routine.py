@@ -34,7 +34,7 @@ class Routine:
         self, plan: Plan, block: Block, types: Sequence[TensorType], lasting: dict[Buffer, Array], workspace: Workspace
     ) -> None:
         """`types` are those of the arrays that a run is given."""
-        self.workspace, self.pool = workspace, shared_pool(plan.target)
+        self.arena, self.pool = workspace.reserve(plan), shared_pool(plan.target)
         self._words, self._expected = np.zeros(len(Job), np.int64), expectations(types)
         self._types = types  # the table holds the addresses of their dtypes
         self._callbacks: list[object] = []
@@ -52,7 +52,7 @@ class Routine:
     def run(self, arrays: tuple[object, ...]) -> bool:
         """Returns False, having done nothing, unless the arrays are exactly what the program takes."""
         job, pool, race, threads, start = self.job, self.pool, self.race, self.threads, 0.0
-        job[_ARENA], job[_DEADLINE] = self.workspace.address, deadline.get()
+        job[_ARENA], job[_DEADLINE] = self.arena.address, deadline.get()
         if race:
             threads = job[_THREADS] = race.threads
             race.quiet -= 1

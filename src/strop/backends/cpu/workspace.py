@@ -7,10 +7,24 @@ import threading
 import weakref
 from collections.abc import Hashable
 
-from strop.backends.cpu.plan import Panels
+import numpy as np
+
+from strop.backends.cpu.plan import Panels, Plan
 from strop.backends.cpu.schedule import SCRATCH_BYTES
 from strop.compiler.steps import Buffer
 from strop.graph.types import Array, aligned_empty
+from strop.system.paging import paged_memory
+from strop.system.usage import drop_pages
+
+
+class Arena:
+    def __init__(self, paged: bool) -> None:
+        self.paged, self.size, self.address = paged, 0, 0
+
+    def grow(self, size: int) -> None:
+        if size > self.size:
+            self._memory = np.frombuffer(paged_memory(size), np.uint8) if self.paged else aligned_empty(size)
+            self.size, self.address = size, self._memory.ctypes.data
 
 
 class Workspace:
@@ -19,16 +33,21 @@ class Workspace:
     def __init__(self, threads: int) -> None:
         self.lock = threading.Lock()
         self.scratch = aligned_empty(threads * SCRATCH_BYTES)
-        self.arena = aligned_empty(0)
-        self.address = self.arena.ctypes.data
+        self.arena, self.paged_arena = Arena(paged=False), Arena(paged=True)
+        self.most_resident = 0  # of either, in any program's run
         self.panels: weakref.WeakValueDictionary[Hashable, Array] = weakref.WeakValueDictionary()
         _workspaces.add(self)
 
-    def reserve(self, size: int) -> None:
+    def reserve(self, plan: Plan) -> Arena:
+        arena = self.paged_arena if plan.paged else self.arena
         with self.lock:
-            if size > self.arena.size:
-                self.arena = aligned_empty(size)
-                self.address = self.arena.ctypes.data
+            arena.grow(plan.arena_bytes)
+            self.most_resident = max(self.most_resident, plan.resident_bytes)
+        return arena
+
+    def release(self) -> None:
+        """Nothing in the arena lasts from one run to the next. The caller holds the lock."""
+        drop_pages(self.arena.address, self.arena.size)
 
     def lasting(self, buffer: Buffer) -> Array:
         array = aligned_empty(buffer.nbytes)
@@ -41,9 +60,10 @@ _workspaces: weakref.WeakSet[Workspace] = weakref.WeakSet()
 
 
 def _release_workspaces() -> None:
-    """The thread that held a lock when the process forked does not exist in the child."""
+    """A child lacks the thread that held a lock when the process forked, and must not share its parent's file."""
     for workspace in _workspaces:
         workspace.lock = threading.Lock()
+        workspace.paged_arena.size = 0
 
 
 os.register_at_fork(after_in_child=_release_workspaces)

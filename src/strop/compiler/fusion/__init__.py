@@ -23,6 +23,7 @@ from strop.graph.control import Cond, While
 from strop.graph.core import Graph, Node, Value
 from strop.graph.indexing import Gather, Scatter, ScatterAdd
 from strop.graph.movement import Assemble
+from strop.graph.recompute import Reread
 from strop.graph.scan import Scan
 
 # Whether the backend has code for a node's arithmetic. The rest become host calls.
@@ -85,6 +86,8 @@ class _Walk:
                 nodes.mix(placement, node, mix)
             case Packed(gap):
                 nodes.packed(placement, node, gap)
+            case Reread():
+                placement.homes[node.outputs[0]] = placement.memory(*node.inputs)
             case Words():
                 nodes.words(placement, node)
             case Assemble() as assemble:

@@ -12,6 +12,7 @@ from strop.compiler.layout import Digit, Layout, in_order, layout_of, row_major
 from strop.compiler.lowering.primitives import Contract, Mix
 from strop.compiler.steps import Alias, HostCall, Indexing, Mixing, Term, View
 from strop.graph.core import Node, Value
+from strop.graph.host import Host
 from strop.graph.indexing import Scatter
 from strop.graph.movement import Assemble, Slice, as_slices
 from strop.graph.types import Array, Shape
@@ -19,6 +20,8 @@ from strop.graph.types import Array, Shape
 
 def host_call(placement: Placement, node: Node) -> None:
     block, inputs = placement.innermost(node.inputs), list(map(placement.row_major, node.inputs))
+    if isinstance(node.primitive, Host) and node.primitive.random:
+        block = max(block, placement.main, key=lambda each: each.depth)
     placement.append(block, HostCall(str(node), node, inputs, [placement.house(x, block) for x in node.outputs]))
 
 

@@ -15,6 +15,7 @@ from strop.graph.elementwise import Elementwise
 from strop.graph.matmul import MatMul
 from strop.graph.ordering import Cumulative
 from strop.graph.quantization import Requantize
+from strop.graph.recompute import Reread
 from strop.graph.reduction import Reduce, neutral
 from strop.graph.scan import Results, Scan, scan
 from strop.graph.window import Conv, ConvFilterGradient, ConvTranspose, Pool, Unpool
@@ -31,6 +32,8 @@ def _lower_node(node: Node, operands: Values, graph: Graph, methods: Methods) ->
     match primitive:
         case Requantize(twice=True) if methods.fixed_point and (quick := narrow.requantize(node, graph, *operands)):
             return quick
+        case Reread():
+            return None
         case Composite():
             return lower(Graph(operands, [primitive.decompose(*operands)]), methods).outputs
         case Scan(length=0):
