@@ -133,6 +133,7 @@ INTEGER_LAYERS = {
         (2, 9, 8, 22),
         (3, 3, 22, 24),
     ),
+    "one word": (ops.matmul, (3, 4), (4, 20)),
     "stem": (ops.conv, (1, 9, 9, 3), (3, 3, 3, 16)),
     "grouped": (lambda x, w: ops.conv(x, w, groups=2), (1, 6, 6, 16), (1, 1, 8, 40)),
     "depthwise": (lambda x, w: ops.conv(x, w, groups=24), (1, 7, 7, 24), (3, 3, 1, 24)),

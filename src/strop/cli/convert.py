@@ -11,28 +11,10 @@ from strop.cli import options
 from strop.system.destinations import require_destination
 
 
-def _shapes(_context: click.Context, _option: click.Parameter, values: tuple[str, ...]) -> dict[str, list[int]]:
-    shapes = {}
-    for value in values:
-        name, _, lengths = value.rpartition("=")
-        numbers = [each.strip() for each in lengths.split(",")]
-        if not name or not all(map(str.isdecimal, numbers)):
-            raise click.BadParameter(f"{value!r} is not of the form NAME=1,224,224,3.")
-        shapes[name] = list(map(int, numbers))
-    return shapes
-
-
 @click.command()
 @options.model
 @click.option("-o", "--output", type=options.FILE, required=True, help="The new file. Its suffix names the format.")
-@click.option(
-    "--shape",
-    "shapes",
-    metavar="NAME=N,N,...",
-    multiple=True,
-    callback=_shapes,
-    help="Fix the shape of an input; repeat it for several.",
-)
+@options.shapes
 @options.as_json
 def convert(model_path: Path, output: Path, shapes: dict[str, list[int]], as_json: bool) -> None:
     """Write MODEL as ONNX, or a float MODEL as TFLite."""

@@ -32,7 +32,7 @@ def report(contents: Report, as_text: Callable[[Report], None], as_json: bool) -
 @contextmanager
 def progress_bar(epochs: int, quiet: bool) -> Iterator[Listener]:
     """A bar if there is a terminal to draw it on and, unless `quiet`, a line that stays after each pass."""
-    console = _console(stderr=True)
+    console = make_console(stderr=True)
     columns = [
         bars.TextColumn("{task.description}"),
         bars.BarColumn(),
@@ -64,7 +64,7 @@ def progress_bar(epochs: int, quiet: bool) -> Iterator[Listener]:
 
 
 def summary(model: Report) -> None:
-    console = _console()
+    console = make_console()
     tensors = _table("", "name", "type", "shape")
     for kind in ("input", "output"):
         for each in model[f"{kind}s"]:
@@ -98,14 +98,14 @@ def demo(result: Report) -> None:
     accuracy.add_row("old camera", f"{result['accuracy_old_camera']:.1%}")
     accuracy.add_row("new camera, before", f"{result['accuracy_before']:.1%}")
     accuracy.add_row("new camera, after saving and reloading", f"{result['accuracy_after']:.1%}", style="bold green")
-    _console().print("", accuracy, "")
+    make_console().print("", accuracy, "")
     print(f"Training: {result['samples']:,} pictures, {result['epochs']} epochs, {result['seconds']:.1f} s", end=" ")
     print(f"with compiling; {result['samples_per_second']:,.0f} pictures a second after it.")
     print(f"Inference: {result['inference_seconds'] * 1e6:,.0f} microseconds for one picture.")
     print(f"Peak memory of the whole process: {decimal(result['peak_bytes'])}.")
 
 
-def _console(stderr: bool = False) -> Console:
+def make_console(stderr: bool = False) -> Console:
     # Names come from model files, and brackets in them are not markup. A pipe gets whole lines.
     console = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
     if not console.is_terminal:

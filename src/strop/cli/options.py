@@ -25,6 +25,17 @@ def _labels(_context: click.Context, _option: click.Parameter, value: str | None
     return parse_labels(value)
 
 
+def _shapes(_context: click.Context, _option: click.Parameter, values: tuple[str, ...]) -> dict[str, list[int]]:
+    shapes = {}
+    for value in values:
+        name, _, lengths = value.rpartition("=")
+        numbers = [each.strip() for each in lengths.split(",")]
+        if not name or not all(map(str.isdecimal, numbers)):
+            raise click.BadParameter(f"{value!r} is not of the form NAME=1,224,224,3.")
+        shapes[name] = list(map(int, numbers))
+    return shapes
+
+
 model = click.argument("model_path", metavar="MODEL", type=FILE)
 data = click.argument("data", type=FILE)
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object instead of text.")
@@ -42,6 +53,14 @@ loss = click.option(
     "--loss",
     metavar="NAME",
     help="cross_entropy, binary_cross_entropy, mse, mae or huber.  [default: chosen from the model and the targets]",
+)
+shapes = click.option(
+    "--shape",
+    "shapes",
+    metavar="NAME=N,N,...",
+    multiple=True,
+    callback=_shapes,
+    help="Fix the shape of an input; repeat it for several.",
 )
 train = click.option(
     "--train",

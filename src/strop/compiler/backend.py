@@ -102,9 +102,9 @@ class Backend(ABC):
     def working_memory(self, program: Program) -> int:
         """The bytes that runs need, from `release` on, besides variables, inputs and results. Nothing is compiled."""
 
-    def compiling_memory(self) -> int:
-        """The bytes that compiling may take for a while."""
-        return 0
+    def compiling_memory(self) -> tuple[int, int]:
+        """The bytes that compiling may add to the process for good, and those that it may take besides for a while."""
+        return 0, 0
 
     def release(self) -> None:  # noqa: B027
         """Give back what is kept only to make the next run quicker."""

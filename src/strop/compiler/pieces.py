@@ -24,7 +24,8 @@ PieceFunction = Callable[[Sequence[Value]], Results[Value]]
 _PRODUCTS_PER_CYCLE = 24
 _LAST_CACHE = 24 << 20
 _CALL, _BARRIER = 300, 1200
-_PER_BYTE_HELD = 0.15  # what memory is worth in time
+# What a byte held is worth in time: for the step, and for each sample once there are more bytes than the caches hold.
+_PER_BYTE_HELD, _PER_BYTE_BEYOND = 0.15, 0.06
 WHOLE_BYTES = 256 << 20  # the most activations in a piece, for a backend that wants whole batches
 
 
@@ -75,18 +76,22 @@ def _depth(primitive: MatMul | Conv | ConvTranspose, right: Value) -> int:
     return right.shape[-2] if isinstance(primitive, MatMul) else math.prod(right.shape[:-1])
 
 
-def ranked_splits(work: Workload, samples: int, threads: int, whole: bool = False) -> list[Split]:
-    """The sensible ways to split a batch, best first."""
+def ranked_splits(work: Workload, samples: int, threads: int, whole: bool = False) -> dict[Split, float]:
+    """The sensible ways to split a batch, best first, and about how many bytes each holds."""
     sizes = {n for n in range(1, min(samples, 256) + 1) if samples % n == 0 or n & (n - 1) == 0}
     if whole:  # the largest that is not too large, and by preference one that leaves no rest
         fitting = [n for n in sizes if n == 1 or n * work.live <= WHOLE_BYTES]
-        return [Split(n, False) for n in sorted(fitting, key=lambda n: -n / (4 if samples % n else 1))]
-    choices = [Split(n, False) for n in sizes] + [Split(n, True) for n in sizes if 1 < threads <= samples // n]
-    return sorted(choices, key=lambda split: (_cycles(work, split, samples, threads), split))
+        choices = [Split(n, False) for n in sorted(fitting, key=lambda n: -n / (4 if samples % n else 1))]
+    else:
+        choices = [Split(n, False) for n in sizes] + [Split(n, True) for n in sizes if 1 < threads <= samples // n]
+        choices.sort(key=lambda split: (_cycles(work, split, samples, threads), split))
+    return {split: _bytes_held(work, split, samples, threads) for split in choices}
 
 
-def bytes_held(work: Workload, split: Split, threads: int) -> float:
-    return (work.live * split.piece + work.gradients) * (threads if split.parallel else 1)
+def _bytes_held(work: Workload, split: Split, samples: int, threads: int) -> float:
+    # What is derived from trained weights, such as their transposes, is kept from the first piece to the last.
+    derived = 3 * min(work.weights, work.gradients) * (split.piece < samples)
+    return (work.live * split.piece + work.gradients) * (threads if split.parallel else 1) + derived
 
 
 def _cycles(work: Workload, split: Split, samples: int, threads: int) -> float:
@@ -105,7 +110,8 @@ def _cycles(work: Workload, split: Split, samples: int, threads: int) -> float:
     total += split.parallel * 2 * work.gradients / _bandwidth(work.gradients * threads, threads)
     if rest:  # it also has kernels of its own to compile
         total = 1.1 * (total + piece_cycles(rest, False))
-    return total + _PER_BYTE_HELD * bytes_held(work, split, threads)
+    held = _bytes_held(work, split, samples, threads)
+    return total + _PER_BYTE_HELD * held + _PER_BYTE_BEYOND * samples * max(0, held - _LAST_CACHE)
 
 
 def _bandwidth(held: float, threads: int) -> float:

@@ -29,7 +29,12 @@ def in_segments(count: int, loss: Value, parameters: Sequence[Value], *also: Val
     graph = Graph(parameters, [loss, *also])
     active = graph.downstream(parameters)
     varying = graph.downstream(x for node in graph.nodes if _is_data(node) for x in node.outputs)
-    nodes = [node for node in graph.nodes if node.outputs[0] in active and node.outputs[0] in varying]
+    varying.add(loss)
+    nodes = [
+        node
+        for node in graph.nodes
+        if node.inputs and node.outputs[0] in active and not varying.isdisjoint(node.outputs)
+    ]
     gradients = {loss: full(loss.shape, 1, loss.dtype)}
     for segment in reversed(_cut(nodes, graph, count)):
         outputs = [x for node in segment for x in node.outputs if x in gradients]

@@ -73,10 +73,10 @@ class Batch:
         arrange_weights(graph)
         return graph
 
-    def splits(self, threads: int, trained: Sequence[Variable] = ()) -> list[Split]:
-        """The ways to send this batch through, best first."""
+    def splits(self, threads: int, trained: Sequence[Variable] = ()) -> dict[Split, float]:
+        """The ways to send this batch through, best first, each with a rough figure for its memory."""
         if not self.independent:
-            return [Split(self.samples, parallel=False)]
+            return {Split(self.samples, parallel=False): 0}
         return ranked_splits(measure(self.example, self.example_samples, trained), self.samples, threads, self.whole)
 
     def map(
@@ -103,7 +103,9 @@ class Batch:
             graph = self.importer(self.types)
             arrange_weights(graph)
             return graph(*inputs)
-        outputs = self.map(lambda outputs, _: Results(stacked=outputs), inputs, (), self.splits(threads)[0]).stacked
+        outputs = self.map(
+            lambda outputs, _: Results(stacked=outputs), inputs, (), next(iter(self.splits(threads)))
+        ).stacked
         return [ops.moveaxis(y, 0, axis) for y, axis in zip(outputs, self.output_axes, strict=True)]
 
     def imported(self, samples: int) -> Graph:

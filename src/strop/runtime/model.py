@@ -244,6 +244,7 @@ class Model:
         Another suffix converts it, and then `shapes` can fix the shapes of inputs, by name.
         """
         self._catch_up()
+        self.network.backend.release()  # writing needs memory of its own
         convert.save(self.network, Path(path), shapes or {}, self._state_names)
 
     def __repr__(self) -> str:

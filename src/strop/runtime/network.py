@@ -79,8 +79,7 @@ class Network:
         return Following(self.file.quantization, build) if self.file.quantization else build()
 
     def run(self, arrays: Sequence[Array]) -> list[Array]:
-        shapes = tuple([array.shape for array in arrays])
-        program = self.programs.get(shapes, self._program, shapes)
+        program = self.program(tuple([array.shape for array in arrays]))
         self.attempt = program.attempt
         return program(*arrays)
 

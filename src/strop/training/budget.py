@@ -55,14 +55,14 @@ def within_budget(
         limit, taken = _limits(backend, budget, spare)
         program = dataclasses.replace(program, room=limit - taken)
         needed = backend.working_memory(program)
-        if _limits(backend, budget, spare)[1] + max(needed, backend.compiling_memory()) <= limit:
+        if _limits(backend, budget, spare)[1] + max(needed, backend.compiling_memory()[1]) <= limit:
             return program
         if best is None or needed < best[0]:
             best = needed, program
     assert best is not None
     limit, taken = _limits(backend, budget, spare)
     program = dataclasses.replace(best[1], room=limit - taken - _MARGIN // 2, may_page=True)
-    needed = max(backend.working_memory(program), backend.compiling_memory())
+    needed = max(backend.working_memory(program), backend.compiling_memory()[1])
     if taken + needed <= limit:
         return program
     smallest = f"{math.ceil((taken + needed + _MARGIN) / 1e6)}MB"
@@ -79,7 +79,8 @@ def _limits(backend: Backend, budget: int | None, spare: int) -> tuple[int, int]
         backend.release()
         trim_heap()
     resident = resident_memory()
-    return resident + free_memory() * 9 // 10 if budget is None else budget, resident + spare + _MARGIN
+    taken = resident + spare + _MARGIN + backend.compiling_memory()[0]
+    return resident + free_memory() * 9 // 10 if budget is None else budget, taken
 
 
 def _approaches(splits: Mapping[Split, float]) -> Iterator[Approach]:

@@ -86,7 +86,7 @@ def check(learner: Learner, loader: Loader) -> None:
         if any(term.loss is None for term in learner.objective.terms):  # one batch may look like another kind of data
             rows = spread(examples.count, TARGETS_JUDGED)
             many = [as_target(each.take(rows), name) for each, name in zip(examples.targets, names, strict=True)]
-            Problem(batch, learner.objective, many, 1, len(rows))
+            Problem(batch, learner.objective, many, learner.network.backend, len(rows))
         problem = learner.problem(learner.arrays(first.inputs, first.targets), network)
     size = sum(each.nbytes for each in (*first.inputs, *first.targets)) / len(first.rows)
     at_once = max(1, int(BYTES_CHECKED_AT_ONCE / size))

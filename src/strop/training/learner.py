@@ -46,7 +46,7 @@ class Learner:
         selection: Selection,
         state: OptimizerState,
         own_recipe: bool,
-        memory_budget: str | int | None,
+        memory_budget: int | None,
     ) -> None:
         self.network, self.objective, self.state, self.own_recipe = network, objective, state, own_recipe
         self._selection, self._memory_budget, self._file = selection, memory_budget, network.file
@@ -58,12 +58,15 @@ class Learner:
     def arrays(self, inputs: Sequence[Any], targets: Sequence[Any]) -> list[Array]:
         return [*self.network.inputs.conform(inputs), *map(as_target, targets, self.objective.names)]
 
+    def program(self, arrays: Sequence[Array], training: bool, tail: Part | None = None) -> Executable:
+        if training and self.plan is None:
+            self.prepare(arrays)
+        key = (training, self.plan is None, tail, *[(array.shape, array.dtype) for array in arrays])
+        return self._programs.get(key, self._compile, arrays, training, tail)
+
     def run(self, arrays: list[Array], rate: float | None, tail: Part | None = None) -> list[float]:
         """One batch's totals, from one call. With a `rate`, that call is a training step."""
-        if rate is not None and self.plan is None:
-            self.prepare(arrays)
-        key = (rate is None, self.plan is None, tail, *[(array.shape, array.dtype) for array in arrays])
-        program = self._programs.get(key, self._compile, arrays, rate is not None, tail)
+        program = self.program(arrays, rate is not None, tail)
         if self._file.pending is not self._merge:
             self.claim_weights()
         totals: list[float]
@@ -93,7 +96,7 @@ class Learner:
     def problem(self, arrays: Sequence[Array], network: Network, tail: Part | None = None) -> Problem:
         cut = len(arrays) - len(self.objective.terms)
         batch = tail.batch(len(arrays[0])) if tail else network.batch([each.shape for each in arrays[:cut]])
-        return Problem(batch, self.objective, arrays[cut:], network.backend.threads, memory_budget=self._memory_budget)
+        return Problem(batch, self.objective, arrays[cut:], network.backend, memory_budget=self._memory_budget)
 
     def prepare(self, arrays: Sequence[Array]) -> Plan:
         """Settle what is trained, given any batch."""

@@ -8,7 +8,7 @@ from functools import cache
 
 import numpy as np
 
-from strop.compiler.backend import Backend, Executable, Program
+from strop.compiler.backend import Backend, Cost, Executable, Program
 from strop.formats.quantized import Grid, Quantization
 from strop.graph import ops
 from strop.graph.core import Graph, Input, Value, Values, Variable
@@ -49,6 +49,9 @@ class _Watched(Executable):
                 self.growing = self.watch().look(arrays)
         return results
 
+    def profile(self, *inputs: Array, runs: int = 10) -> list[Cost]:
+        return self.step.profile(*inputs, runs=runs)
+
 
 class RangeWatch:
     """Measures one batch's activations. Those that no trained weight affects keep their grids, and so their bytes."""
@@ -58,7 +61,7 @@ class RangeWatch:
         self._grids = list(self._demands(batch.example.outputs))
         if self._grids:
             inputs = [Input(each)() for each in batch.types]
-            demands = batch.map(self._piece, inputs, (), batch.splits(backend.threads)[0]).stacked[0]
+            demands = batch.map(self._piece, inputs, (), next(iter(batch.splits(backend.threads)))).stacked[0]
             self._program = backend.compile(Program(Graph(inputs, [ops.max(demands, 0)])))
 
     def look(self, arrays: Sequence[Array]) -> bool:

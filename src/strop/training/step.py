@@ -3,24 +3,27 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 import numpy as np
 
-from strop.compiler.backend import Program
-from strop.compiler.pieces import Split
+from strop.compiler.backend import Backend, Program
 from strop.errors import ShapeError
 from strop.formats.base import Learned
 from strop.graph import ops
 from strop.graph.core import Graph, Input, Value, Values, Variable, origin
-from strop.graph.gradient import value_and_gradients
 from strop.graph.parameters import Treatment
+from strop.graph.recompute import in_segments
 from strop.graph.scan import Results
 from strop.graph.types import FLOAT32, Array, TensorType, type_of
 from strop.runtime.batch import Batch
+from strop.training.budget import Approach, within_budget
 from strop.training.objective import Objective
 from strop.training.optimizers import Optimizer
 from strop.training.treatments import penalties, shortening, treated
+
+BATCHES_AHEAD = 2
 
 
 class OptimizerState:
@@ -76,14 +79,14 @@ class Problem:
         batch: Batch,
         objective: Objective,
         targets: Sequence[Array],
-        threads: int,
+        backend: Backend,
         samples: int | None = None,
-        memory_budget: str | int | None = None,
+        memory_budget: int | None = None,
     ) -> None:
         """To let more than one batch choose the loss, give their `targets` and their number of `samples`."""
         self.batch = batch
         self.objective = objective
-        self.threads = threads
+        self.backend = backend
         self.memory_budget = memory_budget
         self.target_axes = [
             target_axis(name, target, batch.output_axes[term.output], samples or batch.samples)
@@ -111,8 +114,17 @@ class Problem:
         return any(score.hits is not None for score in self._scores)
 
     def evaluation(self) -> Program:
-        totals, *_ = self._totals((), self.batch.splits(self.threads)[0])
-        return Program(Graph([*self._inputs, *self._targets], [ops.stack(totals)]))
+        def build(approach: Approach) -> Program:
+            return Program(Graph([*self._inputs, *self._targets], [ops.stack(self._totals((), approach)[0])]))
+
+        return self._within_budget(build, ())
+
+    def _within_budget(self, build: Callable[[Approach], Program], weights: Sequence[Variable]) -> Program:
+        # The loader reads batches ahead, and a checkpoint copies one weight at a time.
+        spare = BATCHES_AHEAD * sum(x.nbytes for x in self.batch.types)
+        spare += max((x.value.type.nbytes for x in weights), default=0)
+        splits = self.batch.splits(self.backend.threads, weights)
+        return within_budget(build, splits, self.backend, self.memory_budget, spare)
 
     def by_sample(self) -> Program:
         """Each sample's own first loss. If that gives it one class: also the output, and its log-probabilities."""
@@ -125,13 +137,19 @@ class Problem:
                 return Results(stacked=[means])
             return Results(stacked=[means, outputs[self.objective.terms[0].output], score.log_probabilities])
 
-        results = self.batch.map(piece, self._inputs, self._rows, self.batch.splits(self.threads)[0]).stacked
-        return Program(Graph([*self._inputs, *self._targets], results))
+        def build(approach: Approach) -> Program:
+            results = self.batch.map(piece, self._inputs, self._rows, approach.split).stacked
+            return Program(Graph([*self._inputs, *self._targets], results))
+
+        return self._within_budget(build, ())
 
     def step(self, weights: Sequence[Variable], state: OptimizerState) -> Program:
         """Its last input is the optimizer's coefficients. One that is not finite changes nothing and gives NaN."""
+        return self._within_budget(partial(self._step, weights, state), weights)
+
+    def _step(self, weights: Sequence[Variable], state: OptimizerState, approach: Approach) -> Program:
         coefficients = Input(TensorType(FLOAT32, (len(state.optimizer.coefficients(0, 1)),)))()
-        (loss, *totals), gradients, states = self._totals(weights, self.batch.splits(self.threads, weights)[0])
+        (loss, *totals), gradients, states = self._totals(weights, approach)
         updates: dict[Variable, Value] = {}
         with origin("optimizer"):
             squares = sum((ops.sum(g * g).astype(FLOAT32) for g in gradients), ops.constant(0.0))
@@ -148,7 +166,7 @@ class Problem:
         graph = Graph([*self._inputs, *self._targets, coefficients], [vector, *updates.values()])
         return Program(graph, tuple(updates))
 
-    def _totals(self, weights: Sequence[Variable], split: Split) -> tuple[Sequence[Value], ...]:
+    def _totals(self, weights: Sequence[Variable], approach: Approach) -> tuple[Sequence[Value], ...]:
         """The whole batch's totals, gradients and new states. Each piece goes forward and straight back."""
         objective = self.objective
         with origin("loss"):
@@ -158,10 +176,10 @@ class Problem:
             with origin("loss"):
                 sums = objective.sums(outputs, targets)
                 share = objective.loss(sums, divisors)
-            values, gradients = value_and_gradients(share, [weight.value for weight in weights], *sums)
+            values, gradients = in_segments(approach.segments, share, [weight.value for weight in weights], *sums)
             return Results(summed=[*values[1:], *gradients])
 
-        states, _, summed = self.batch.map(piece, self._inputs, self._rows, split)
+        states, _, summed = self.batch.map(piece, self._inputs, self._rows, approach.split)
         sums, gradients = list(summed[: len(divisors)]), summed[len(divisors) :]
         with origin("loss"):
             for penalty in penalties(objective.treatments):  # as part of the first sum, so that means over batches have it

@@ -22,6 +22,7 @@ from strop.runtime.model import Model
 from strop.runtime.settings import require_amount, require_count
 from strop.runtime.tensors import as_numbers, in_order
 from strop.training import classes, fitting, intake, optimizers, recipe
+from strop.training.budget import parse_budget
 from strop.training.faults import refuse
 from strop.training.features import Feed
 from strop.training.fitting import Callback, History, Listener
@@ -63,7 +64,7 @@ class Trainer:
             raise StropError(f"{optimizer!r} is not an optimizer.", remedy="Pass one such as strop.Adam(1e-3).")
         if not isinstance(ignore_index, Integral):
             raise StropError(f"ignore_index must be a whole number, not {ignore_index!r}.")
-        self.model, self.memory_budget = model, memory_budget
+        self.model, self.memory_budget = model, parse_budget(memory_budget)
         declared = model.network.file.training
         self.defaults: TrainingDefaults = declared
         self._names_optimizer, self._names_loss = optimizer is not None, loss is not None

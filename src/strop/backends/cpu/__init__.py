@@ -33,8 +33,8 @@ class CpuBackend(Backend):
         plan = self._plan(program)
         return plan.working_bytes + max(0, self.workspace.most_resident - plan.resident_bytes)
 
-    def compiling_memory(self) -> int:
-        return jit.COMPILER_BYTES
+    def compiling_memory(self) -> tuple[int, int]:
+        return jit.compiler_memory()
 
     def release(self) -> None:
         with self.workspace.lock:

@@ -24,8 +24,6 @@ from strop.system.usage import drop_library_code, trim_heap
 _lock = threading.RLock()
 os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
-COMPILER_BYTES = 80 << 20  # the most that LLVM has been seen to make resident
-
 _compiled = [0]
 _loaded: weakref.WeakValueDictionary[Hashable, Code] = weakref.WeakValueDictionary()
 
@@ -57,6 +55,11 @@ def session() -> Iterator[None]:
     if _compiled[0] != before:
         drop_library_code("libllvmlite")
         trim_heap()
+
+
+def compiler_memory() -> tuple[int, int]:
+    """What loading LLVM leaves resident, and what its code and work take besides. Both are as measured, rounded up."""
+    return 0 if _compiled[0] else 32 << 20, 56 << 20
 
 
 def compile_module(builder: Builder) -> bytes:

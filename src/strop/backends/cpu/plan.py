@@ -75,7 +75,9 @@ class Plan:
         """A `frugal` plan keeps no packed copies of weights, and pages if it must and may."""
         self.target, self._frugal = target, frugal
         dots = frozenset(dot for dot in target.dots if dot != "dot_bf16" or precision == "bfloat16")
-        methods = Methods(target.vector_bytes // 4, precision != "float32", dots, fixed_point=True, training=bool(program.updated))
+        methods = Methods(
+            target.vector_bytes // 4, precision != "float32", dots, fixed_point=True, training=bool(program.updated)
+        )
         graph = trace(program.graph, [value.type for value in program.graph.inputs])
         graph = lower(simplify(graph), methods)
         self.setup, self.main = fuse(Program(graph, program.updated), threads, partial(_supports, target))

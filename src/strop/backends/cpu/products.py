@@ -60,7 +60,7 @@ def _depth(nest: Nest) -> int:
 def best_tiling(nest: Nest, target: Target, packing_is_free: bool) -> Tiling | None:
     """The quickest register tile, or None if the nest is not a matrix product or is better done as dot products."""
     pair = factors(nest)
-    if pair is None:
+    if pair is None or not any(nest.reduced):
         return None
     kept = nest.loops(reduced=False)
     choices: list[Tiling] = []
