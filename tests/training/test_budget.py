@@ -113,7 +113,7 @@ print(json.dumps([peak_memory(), losses, model.weights["w0"].tolist()]))
 
 def train(path: Path, budget):
     run = subprocess.run([sys.executable, "-c", TRAIN, path, json.dumps(budget)], capture_output=True, text=True)
-    return json.loads(run.stdout) if run.returncode == 0 else run.stderr
+    return json.loads(run.stdout) if run.returncode == 0 else run.stderr.splitlines()[-1]
 
 
 @pytest.mark.parametrize("mixes_samples", [False, True], ids=["in pieces", "as a whole"])
