@@ -171,14 +171,14 @@ class TensorsData(Sequence[Array]):
         )
         if max(len(location), len(size)) > array.ndim or not all(isinstance(n, Integral) for n in (*location, *size)):
             raise outside
-        box = []
+        box: list[Any] = []
         for axis, length in enumerate(array.shape):
             start = location[axis] if axis < len(location) else 0
             stop = start + size[axis] if axis < len(size) and size[axis] != -1 else length
             if not 0 <= start <= stop <= length:
                 raise outside
             box.append(slice(start, stop))
-        return array[(*box, ...)]
+        return array[tuple(box)] if box else array
 
     def __repr__(self) -> str:
         return f"<strop.TensorsData {', '.join(f'{x.dtype}{list(x.shape)}' for x in self.arrays)}>"
