@@ -39,8 +39,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "ops":
-        return importlib.import_module("strop.ops")
+    if name in ("engine", "layers", "ops"):
+        return importlib.import_module(f"strop.{name}")
     for home, names in _HOMES.items():
         if name in names:
             return globals().setdefault(name, getattr(importlib.import_module(home), name))

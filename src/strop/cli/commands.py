@@ -32,6 +32,7 @@ def main() -> None:
 @options.model
 @options.train
 @options.batch_size
+@options.weights
 @options.loading
 @options.as_json
 def inspect(model_path: Path, train: str | list[str] | None, batch_size: int, as_json: bool, **loading: Any) -> None:

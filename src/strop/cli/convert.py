@@ -15,14 +15,15 @@ from strop.system.destinations import require_destination
 @options.model
 @click.option("-o", "--output", type=options.FILE, required=True, help="The new file. Its suffix names the format.")
 @options.shapes
+@options.weights
 @options.as_json
-def convert(model_path: Path, output: Path, shapes: dict[str, list[int]], as_json: bool) -> None:
+def convert(model_path: Path, output: Path, shapes: dict[str, list[int]], weights: Path | None, as_json: bool) -> None:
     """Write MODEL as ONNX, or a float MODEL as TFLite."""
     from strop.cli import display
 
     require_destination(output, sparing=[model_path])
     # Nothing is run, so no code generator is needed.
-    strop.load(model_path, backends=["reference"]).save(output, shapes=shapes)
+    strop.load(model_path, backends=["reference"], weights=weights).save(output, shapes=shapes)
     written = strop.load(output, backends=["reference"])
     ends = {
         role: [{"name": name, "dtype": str(dtype), "shape": shape} for name, dtype, shape in tensors]

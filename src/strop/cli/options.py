@@ -38,6 +38,7 @@ def _shapes(_context: click.Context, _option: click.Parameter, values: tuple[str
 
 model = click.argument("model_path", metavar="MODEL", type=FILE)
 data = click.argument("data", type=FILE)
+weights = click.option("--weights", type=FILE, help="The .bin file of an INI model.")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object instead of text.")
 batch_size = click.option("--batch-size", type=COUNT, default=32, show_default=True, help="Samples in each step.")
 threads = click.option("--threads", type=COUNT, help="Threads to use.  [default: every usable CPU]")

@@ -26,6 +26,7 @@ ROWS_SHOWN = 10
 @click.option("--top", type=options.COUNT, default=5, show_default=True, help="How many of the best classes to print.")
 @options.preprocessing
 @options.labels
+@options.weights
 @options.loading
 @options.as_json
 def run(

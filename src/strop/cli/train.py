@@ -14,7 +14,7 @@ from strop.errors import StropError
 from strop.system.destinations import require_destination
 
 OPTIMIZERS = {"sgd": "SGD", "adam": "Adam", "adamw": "AdamW"}
-LOADING = ("threads", "precision", "backends")
+LOADING = ("threads", "precision", "backends", "weights")
 TRAINING = ("loss", "train", "memory_budget", "clip_norm", "label_smoothing", "ignore_index")
 FITTING = ("epochs", "batch_size", "seed", "patience")
 TABLE = ("label", "columns", "window", "header", "encoding")
@@ -54,7 +54,7 @@ def _tell(message: str) -> None:
 @click.command()
 @options.model
 @click.argument("data", type=options.FILE, required=False)
-@click.option("-o", "--output", type=options.FILE, required=True, help="Where to write the tuned model.")
+@click.option("-o", "--output", type=options.FILE, help="Where to write the tuned model.  [INI: its .bin file]")
 @click.option("--overwrite", is_flag=True, help="Allow the output to be MODEL itself.")
 @click.option("--report", type=options.FILE, help="Write a page about the run to this HTML file.")
 @_reading
@@ -88,9 +88,10 @@ def _tell(message: str) -> None:
 )
 @click.option("--restart", is_flag=True, help="Discard the checkpoint instead of resuming it.")
 @click.option("--memory-budget", metavar="SIZE", help="A bound on the whole process's memory, such as 256MB.")
+@options.weights
 @options.loading
 @options.as_json
-def train(model_path: Path, data: Path | None, output: Path, as_json: bool, **settings: Any) -> None:
+def train(model_path: Path, data: Path | None, output: Path | None, as_json: bool, **settings: Any) -> None:
     """Fine-tune MODEL on DATA, and write it back.
 
     DATA is a folder with a folder for each class, or a CSV, NumPy or IDX file. Ctrl-C leaves a checkpoint, and the
@@ -101,8 +102,17 @@ def train(model_path: Path, data: Path | None, output: Path, as_json: bool, **se
     from strop.training import checkpoints, job
 
     _require_agreement(settings)
-    _require_destinations(model_path, data, output, settings)
+    if output is None and model_path.suffix.lower() != ".ini":
+        raise click.UsageError("Missing option '-o' / '--output'.")
+    if output is not None:
+        _require_destinations(model_path, data, output, settings)
     model = strop.load(model_path, **_given(settings, LOADING))
+    if output is None:
+        declared = model.network.file.training.output
+        output = declared or model_path.with_suffix(".bin")
+        if output.exists() and not (declared or settings["overwrite"]):
+            raise StropError(f"{output} already exists.", remedy="Choose another name with -o, or pass --overwrite.")
+        _require_destinations(model_path, data, output, settings)
     head = "add" if settings["add_classes"] else "new" if settings["new_head"] else None
     work = job.Job(
         model,
@@ -138,12 +148,16 @@ def _require_agreement(settings: Mapping[str, Any]) -> None:
 
 
 def _require_destinations(model: Path, data: Path | None, output: Path, settings: Mapping[str, Any]) -> None:
-    if output.suffix.lower() != model.suffix.lower():
+    if model.suffix.lower() == ".ini":
+        if output.suffix.lower() not in (".bin", ".ini", ".onnx", ".tflite"):
+            raise StropError(f"{output} must end with .bin, .ini, .onnx or .tflite.")
+    elif output.suffix.lower() != model.suffix.lower():
         raise StropError(f"{output} must end as {model} does, because a model is written back in its own format.")
     inputs = [each for each in (data, settings["validation"]) if isinstance(each, Path)]
     require_destination(output, sparing=inputs)
     if not settings["overwrite"]:
-        require_destination(output, sparing=[model], remedy="Choose another name, or pass --overwrite.")
+        own = filter(None, [model, settings["weights"]])
+        require_destination(output, sparing=own, remedy="Choose another name, or pass --overwrite.")
     if report := settings["report"]:
         if report.resolve() == output.resolve():
             raise StropError(f"The report and the model cannot both be written to {output}.")
@@ -157,7 +171,7 @@ def _optimizer(settings: Mapping[str, Any]) -> dict[str, Any]:
     if name := settings["optimizer"]:
         chosen["optimizer"] = getattr(strop, OPTIMIZERS[name])(**_given(settings, ("momentum", "weight_decay")))
     if settings["schedule"] or settings["warmup"] is not None:
-        chosen["schedule"] = Decay(settings["schedule"] or ("constant" if name else "cosine"), settings["warmup"] or 0)
+        chosen["schedule"] = Decay(settings["schedule"] or ("constant" if name else "linear"), settings["warmup"] or 0)
     return chosen
 
 
@@ -186,6 +200,7 @@ def _training_text(result: Mapping[str, Any]) -> None:
 @options.batch_size
 @options.loss
 @click.option("--ignore-index", type=int, help="A label that counts for nothing.  [default: -100]")
+@options.weights
 @options.loading
 @options.as_json
 def evaluate(model_path: Path, data: Path, batch_size: int, as_json: bool, **settings: Any) -> None:

@@ -77,6 +77,7 @@ class TrainingDefaults(NamedTuple):
     data: Callable[[], tuple[Any, Any]] | None = None  # opens what `fit` takes as data, and as validation or None
     frozen: Collection[Variable] = ()  # left out of `train`
     treatments: Mapping[Variable, Treatment] = MappingProxyType({})  # a penalty is part of its loss; the rest are not
+    output: Path | None = None  # where `strop train` writes
     learned: Learned | None = None  # its optimizer's state, if the file keeps that
 
 

@@ -20,6 +20,7 @@ T = TypeVar("T")
 Parser: TypeAlias = Callable[[str], Any]
 
 REQUIRED = inspect.Parameter.empty
+MOST_LISTED = 40
 LARGEST = (1 << 31) - 1
 
 
@@ -27,7 +28,9 @@ def nearest(word: str, known: Iterable[str]) -> str:
     """The way out of a misspelling."""
     choices = sorted(known)
     close = difflib.get_close_matches(word, choices, n=1)
-    return f"Did you mean {close[0]!r}?" if close else f"Choose from {', '.join(choices)}."
+    if close:
+        return f"Did you mean {close[0]!r}?"
+    return f"Choose from {', '.join(choices)}." if 0 < len(choices) <= MOST_LISTED else ""
 
 
 def whole(text: str, least: int = -LARGEST, most: int = LARGEST) -> int:

@@ -95,11 +95,9 @@ class LayerSpec:
     def __init__(self, type_name: str, texts: Mapping[str, str]) -> None:
         name = str(type_name).lower()
         if name not in LAYER_TYPES:
-            hint = _RENAMED.get(name) or nearest(name, LAYER_TYPES)
-            raise StropError(
-                f"There is no layer type {type_name!r}.",
-                remedy=f"{hint} A type of your own needs strop.layers.register_layer or register_loss first.",
-            )
+            own = "A type of your own needs strop.layers.register_layer or register_loss first."
+            remedy = _RENAMED.get(name) or f"{nearest(name, LAYER_TYPES)} {own}".strip()
+            raise StropError(f"There is no layer type {type_name!r}.", remedy=remedy)
         self.type = LAYER_TYPES[name]
         self.properties = Properties(CommonKeys, *self.type.declarations)
         self.properties.update(texts)

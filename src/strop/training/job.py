@@ -34,8 +34,10 @@ class Reading:
     head: str | None = None  # "add" or "new"
     table: Mapping[str, Any] = field(default_factory=dict)  # options for a CSV file
 
-    def open(self, model: Model, data: Any, tell: Tell) -> Loader:
-        loader = open_loader(model, data, model.outputs.names[:1], self.preprocessing, **self.table)
+    def open(self, model: Model, data: Any, tell: Tell, remember: bool = False) -> Loader:
+        declared = model.network.file.training.loss
+        targets = list(declared) if isinstance(declared, Mapping) else model.outputs.names[:1]
+        loader = open_loader(model, data, targets, self.preprocessing, remember=remember, **self.table)
         if skipped := getattr(loader.producer, "skipped", None):
             tell(f"Left out {len(skipped)} of the files in {data}, which are not samples: {classes.shown(skipped)}.")
         return loader
@@ -136,9 +138,7 @@ class Job:
             given, own = declared.data()
             validation = own if validation is None else validation
         reading.name_classes(model)
-        data = reading.open(model, given, self.tell)
-        if data.producer.preprocessing:
-            model.preprocessing = data.producer.preprocessing
+        data = reading.open(model, given, self.tell, remember=True)
         if reading.labels and reading.head == "new":
             classes.fit_head(model, data, model.outputs[0].name, "keep")
             match = Match("replaced", reading.labels)

@@ -182,7 +182,7 @@ class Problem:
         states, _, summed = self.batch.map(piece, self._inputs, self._rows, approach.split)
         sums, gradients = list(summed[: len(divisors)]), summed[len(divisors) :]
         with origin("loss"):
-            for penalty in penalties(objective.treatments):  # as part of the first sum, so that means over batches have it
+            for penalty in penalties(objective.treatments):  # in the first sum, so that means over batches have it
                 sums[0] = sums[0] + penalty * divisors[0] / objective.terms[0].weight
             return [objective.loss(sums, divisors), *sums, *divisors], gradients, states
 

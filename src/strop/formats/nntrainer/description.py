@@ -27,8 +27,6 @@ _NOTE = re.compile(r"^# strop 1 (labels|preprocessing): (.*?)\r?$", re.MULTILINE
 
 @dataclass
 class Description:
-    """Every path in it is absolute."""
-
     model: Properties = field(default_factory=lambda: Properties(ModelKeys))
     layers: list[LayerSpec] = field(default_factory=list)
     optimizer: OptimizerSpec | None = None
@@ -162,8 +160,8 @@ def _read_notes(description: Description, text: str) -> None:
         setattr(description, name, value)
 
 
-def description_text(description: Description, folder: Path) -> str:
-    """For a file in `folder`."""
+def description_text(description: Description, folder: Path, notes: Mapping[str, object]) -> str:
+    """For a file in `folder`. `notes` are the labels and the preprocessing as they are now."""
     model = {"type": "NeuralNetwork"} | description.model.texts
     if "save_path" in model:
         model["save_path"] = os.path.relpath(model["save_path"], folder)
@@ -180,6 +178,5 @@ def description_text(description: Description, folder: Path) -> str:
             sections[spec.name] = {"backbone": os.path.relpath(texts.pop("model_path"), folder)} | texts
         else:
             sections[spec.name] = {"type": spec.type.name} | texts
-    notes = {"labels": description.labels, "preprocessing": description.preprocessing}
     comments = [f"# strop 1 {name}: {json.dumps(value)}\n" for name, value in notes.items() if value is not None]
     return "".join(comments) + syntax.unparse(sections)

@@ -24,6 +24,8 @@ from strop.layers.context import Store
 from strop.layers.registry import LayerSpec
 from strop.system.files import atomic_write
 
+SUFFIXES = (".bin", ".ini", ".onnx", ".tflite")  # of what such a model can be saved as
+
 _STORED = {"fp32": FLOAT32, "fp16": np.dtype(np.float16)}
 _WIDTH_KEYS = {"fully_connected": "unit", "conv2d": "filters", "conv1d": "filters"}
 
@@ -74,7 +76,7 @@ class IniFile(ModelFile):
                 tuple(list(self._losses).index(name) for name in trace.labels if name in self._losses),
                 Variable("random/step", np.zeros(1, noise.KEY)),
             )
-        self.restart()
+        self.declare(Learned())
 
     def _entries(self) -> list[binary.Entry]:
         """A shared weight is stored once: at its last user if it is trained, and else at its first."""
@@ -103,13 +105,9 @@ class IniFile(ModelFile):
         if (self._is_adam and learned.stored) or (is_sgd and not was_adam):
             self.declare(learned)
 
-    def restart(self) -> None:
-        """Forget the optimizer's state and the counters."""
-        self.declare(Learned())
-
     def declare(self, learned: Learned | None) -> None:
         """Work out the trainer's defaults from the description as it is now."""
-        description, weights = self.description, self.assembly.store.weights.values()
+        description, keys, weights = self.description, self.description.keys, self.assembly.store.weights.values()
         optimizer, schedule = description.optimizer.update() if description.optimizer else (None, None)
         frozen: set[Variable] = {each.variable for each in weights if not each.trained}
         for name, each in self._backbones.items():
@@ -124,9 +122,10 @@ class IniFile(ModelFile):
         self.training = TrainingDefaults(
             optimizer=optimizer,
             loss=self._losses or None,
-            epochs=description.keys.epochs,
-            batch_size=description.keys.batch_size,
+            epochs=keys.epochs,
+            batch_size=keys.batch_size,
             schedule=schedule,
+            output=None if keys.save_path is None else Path(keys.save_path),
             data=self._data if "train" in description.data else None,
             frozen=frozen,
             treatments=treatments,
@@ -171,30 +170,39 @@ class IniFile(ModelFile):
 
     def save(self, path: Path) -> None:
         """A .bin file; or a .ini file, and beside it the .bin file that `open` will read with it."""
-        if path.suffix.lower() not in (".bin", ".ini"):
-            raise StropError(f"Cannot write {path}.", remedy="End its name with .bin, .ini, .onnx or .tflite.")
-        weights = path.with_suffix(".bin") if path.suffix.lower() == ".ini" else path
-        layers = {spec.name: spec for spec in self.description.layers}
-        for name, each in self._backbones.items():
-            tuned = _beside(weights, layers[name])
-            if each.is_changed or tuned.exists() or each.file.path != Path(layers[name].properties["model_path"]):
-                each.file.save(tuned)
-                layers[name] = layers[name].changed(model_path=str(tuned.absolute()))
-        model = copy.copy(self.description.model)
-        model.update({"save_path": str(weights.absolute())})
-        saved = dataclasses.replace(
-            self.description,
-            model=model,
-            layers=[*layers.values()],
-            labels=self.labels,
-            preprocessing=self.preprocessing,
+        if path.suffix.lower() == ".bin":
+            return self.save_weights(path)
+        if path.suffix.lower() != ".ini":
+            raise StropError(f"Cannot write {path}.", remedy=f"End its name with one of {', '.join(SUFFIXES)}.")
+        weights, model = path.absolute().with_suffix(".bin"), copy.copy(self.description.model)
+        model.update({"save_path": str(weights)})
+        tuned = self._tuned_backbones(weights)
+        layers = [x.changed(model_path=str(tuned[x.name])) if x.name in tuned else x for x in self.description.layers]
+        notes = {"labels": self.labels, "preprocessing": self.preprocessing}
+        text = description_text(
+            dataclasses.replace(self.description, model=model, layers=layers), weights.parent, notes
         )
-        text = description_text(saved, path.absolute().parent) if weights != path else None
+        with atomic_write(path) as file:
+            file.write(text.encode("utf-8", "surrogateescape"))
+            self.save_weights(weights)
+        return None
+
+    def save_weights(self, path: Path) -> None:
+        self.catch_up()
+        for name, tuned in self._tuned_backbones(path).items():
+            self._backbones[name].file.save(tuned)
         learned = self.training.learned if self.description.optimizer else None
-        binary.write_weights(weights, self.entries, learned, self._is_adam)
-        if text is not None:
-            with atomic_write(path) as file:
-                file.write(text.encode("utf-8", "surrogateescape"))
+        binary.write_weights(path, self.entries, learned, self._is_adam)
+
+    def _tuned_backbones(self, weights: Path) -> dict[str, Path]:
+        """Where each goes that differs from the file that its layer names, or that `weights` already has beside it."""
+        tuned = {}
+        for name, each in self._backbones.items():
+            spec = self.assembly.wiring.specs[name]
+            path = _beside(weights, spec)
+            if path.exists() or each.file.path != Path(spec.properties["model_path"]) or each.is_changed:
+                tuned[name] = path
+        return tuned
 
 
 def saved_weights(path: Path, description: Description) -> Path | None:
