@@ -12,16 +12,17 @@ from streams import PATIENCE, firsts, mean_model, play, read_video, rtsp_camera,
 
 import strop
 from strop.pipeline import Pipeline, register_custom_filter
+from strop.pipeline.decoders.base import colour
 
 COLOURS = [(200, 30, 30), (30, 200, 30), (30, 30, 200)]
 
 
-def plain(colour, height=48, width=64):
-    return np.full((height, width, 3), colour, np.uint8)
+def plain(rgb, height=48, width=64):
+    return np.full((height, width, 3), rgb, np.uint8)
 
 
 def test_1_classify(tmp_path):
-    write_video("a.mp4", [plain(colour) for colour in COLOURS])
+    write_video("a.mp4", [plain(each) for each in COLOURS])
     mean_model(tmp_path, np.zeros((1, 224, 224, 3), np.uint8), [1, 2], "net.onnx")
     Path("labels.txt").write_text("red\ngreen\nblue\n")
     out = play("""filesrc location=a.mp4 ! decodebin ! videoconvert ! videoscale
@@ -48,7 +49,7 @@ def test_2_app_data():
 
 @pytest.mark.parametrize("caps", ["video/x-raw,format=RGB,width=224,height=224 !", ""])
 def test_3_channels_first(tmp_path, caps):
-    write_video("a.mp4", [plain(colour) for colour in COLOURS])
+    write_video("a.mp4", [plain(each) for each in COLOURS])
     mean_model(tmp_path, normal(1, 3, 224, 224), [2, 3], "net.onnx")
     out = play(f"""filesrc location=a.mp4 ! decodebin ! videoconvert ! videoscale ! {caps} tensor_converter
         ! tensor_transform mode=transpose option=1:2:0:3
@@ -155,7 +156,7 @@ def test_9_train(tmp_path):
     write(make_model(nodes, {"x": [1, 4]}, {"y": [1, 2]}, {"w": 0.01 * normal(4, 2)}), tmp_path, "net.onnx")
     with Pipeline("""datareposrc location=set.dat json=set.json epochs=3 ! tensor_trainer framework=nntrainer
         model-config=net.onnx model-save-path=tuned.onnx num-training-samples=900 num-validation-samples=100 epochs=3
-        ! tensor_sink name=stats""") as pipeline:
+        optimizer=adam learning-rate=0.05 ! tensor_sink name=stats""") as pipeline:
         pipeline.start()
         assert pipeline.wait(PATIENCE)
         stats = list(pipeline.sink("stats"))
@@ -173,7 +174,10 @@ def test_ssd_finds_three_cats_and_two_dogs():
         ! tensor_decoder mode=bounding_boxes option1=mobilenet-ssd-postprocess ! mix.
         compositor name=mix ! tee name=u ! filesink location=boxes.png  u. ! appsink name=out""")["out"]
     assert sorted(each.label for each in frame.result[:5]) == ["cat"] * 3 + ["dog"] * 2
-    assert Image.open("boxes.png").size == Image.open(picture).size
+    drawn = np.asarray(Image.open("boxes.png"))
+    for each in frame.result[:3]:  # the left side of each box is drawn where the data puts it
+        row, column = round(np.mean(each.box[1::2]) * 599), round(each.box[0] * 1199) + 1
+        assert drawn.shape == (600, 1200, 3) and tuple(drawn[row, column]) == colour(each.class_index)
 
 
 def test_a_quantised_classifier_gives_real_scores():

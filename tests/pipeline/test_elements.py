@@ -150,7 +150,8 @@ def test_rates(rate, expected):
 def test_a_slot_feeds_state_back():
     register_custom_filter("sum", lambda data: data[0] + data[1], outputs=[("", "float32", [1])])
     out = play(
-        f"""appsrc name=a ! {tensors(1, rate="30/1")} ! tensor_mux name=m ! tensor_filter framework=custom-easy model=sum
+        f"""appsrc name=a ! {tensors(1, rate="30/1")} ! tensor_mux name=m
+        ! tensor_filter framework=custom-easy model=sum
         ! tee name=t ! tensor_sink name=out  t. ! tensor_reposink slot-index=1
         tensor_reposrc slot-index=1 caps={tensors(1)} ! m.""",
         a=counting(5),
@@ -229,12 +230,10 @@ def test_writing_video(suffix):
 
 
 def test_numbered_pictures():
-    play(
-        "videotestsrc pattern=ball num-buffers=3 ! tee name=t ! multifilesink location=a%02d.png t. ! filesink location=raw"
-    )
-    out = play(
-        "multifilesrc location=a%02d.png ! pngdec ! tensor_converter ! tensor_decoder mode=direct_video ! appsink name=out"
-    )
+    play("""videotestsrc pattern=ball num-buffers=3 ! tee name=t ! multifilesink location=a%02d.png
+        t. ! filesink location=raw""")
+    out = play("""multifilesrc location=a%02d.png ! pngdec ! tensor_converter ! tensor_decoder mode=direct_video
+        ! appsink name=out""")
     assert b"".join(frame[0].tobytes() for frame in out["out"]) == Path("raw").read_bytes() != b""
 
 

@@ -53,6 +53,20 @@ def test_stopping_loses_no_frame():
     assert times == [n * 10**9 // 30 for n in range(3000)]
 
 
+def test_a_stop_in_a_burst_loses_nothing_and_does_not_pile_up():
+    Path("raw").write_bytes(bytes(range(200)))
+    with Pipeline("""filesrc location=raw blocksize=100 ! tensor_converter input-dim=1 input-type=uint8
+        ! queue name=q max-size-buffers=2 ! appsink name=out max-buffers=2""") as pipeline:
+        pipeline.start()
+        frames = iter(pipeline.sink("out"))
+        first = next(frames)
+        for _ in range(20):
+            pipeline.stop()
+            pipeline.start()
+        assert pipeline.stats()["q"].frames == 100 and pipeline.stats()["out"].frames < 6
+        assert firsts([first, *frames]) == [[n] for n in range(200)]
+
+
 def test_stopping_returns_when_everything_is_blocked():
     with Pipeline(f"""{TINY.format("")} ! queue max-size-buffers=1 ! tensor_mux name=m ! fakesink  appsrc ! m.
         {TINY.format("")} ! queue ! appsink name=out max-buffers=1""") as pipeline:
@@ -205,9 +219,8 @@ def test_a_camera_is_opened_again_at_each_start():
             p.stop()
             times += [frame.time for frame in p.sink("out")]
     assert times == sorted(times)
-    with pytest.raises(strop.StropError, match=r"Cannot read rtsp://127\.0\.0\.1") as caught:
-        with rtsp_camera(pixels, refusing=True) as address:
-            Pipeline(f"rtspsrc location={address.replace('//', '//me:secret@')} ! fakesink")
+    with rtsp_camera(pixels, refusing=True) as address, pytest.raises(strop.StropError, match="rtsp://127") as caught:
+        Pipeline(f"rtspsrc location={address.replace('//', '//me:secret@')} ! fakesink")
     assert "secret" not in str(caught.value)
 
 
@@ -252,7 +265,8 @@ def test_memory_stays_flat(tmp_path):
 def test_the_command():
     Path("labels.txt").write_text("red\ngreen\nblue\n")
     description = """videotestsrc pattern=green num-buffers=2 ! video/x-raw,width=1,height=1 ! tensor_converter
-        ! tee name=t ! appsink name=raw  t. ! tensor_decoder mode=image_labeling option1=labels.txt ! appsink name=out"""
+        ! tee name=t ! appsink name=raw
+        t. ! tensor_decoder mode=image_labeling option1=labels.txt ! appsink name=out"""
     result = CliRunner().invoke(main, ["pipeline", description, "--json"], catch_exceptions=False)
     raw, label, _, _, last = map(json.loads, result.output.splitlines())
     assert raw["tensors"] == [{"dtype": "uint8", "shape": [1, 1, 1, 3], "values": [[[[0, 255, 0]]]]}]

@@ -72,6 +72,7 @@ class Element:
     most_inputs: ClassVar[int] = 1
     most_outputs: ClassVar[int] = 1
     needs_output: ClassVar[bool] = True
+    changes_thread: ClassVar[bool] = False  # whether what it receives is emitted by a task of its own
     pad_names: ClassVar[tuple[str, ...]] = ()  # of the inputs, if they are not sink_0, sink_1 and so on
     takes: ClassVar[tuple[str, ...]] = ()  # media types; none means all
     ignored: ClassVar[tuple[str, ...]] = ()  # properties that GStreamer has, and that change nothing here
@@ -157,6 +158,18 @@ class Element:
     def wake(self) -> None:
         """The pipeline is stopping: interrupt whatever waits for something other than a mailbox or `runner.sleep`."""
 
+    def resume(self, pad: int) -> None:
+        """If a stop cut short a wait in `receive`, finish it. This comes before any new frame, on the same thread."""
+
+    def _resume_downstream(self) -> None:
+        todo, seen = list(self.outputs.values()), set[Element]()
+        while todo:
+            link = todo.pop()
+            link.target.resume(link.pad)
+            if link.target not in seen and not link.target.changes_thread:
+                seen.add(link.target)
+                todo += link.target.outputs.values()
+
     def receive(self, frame: Frame, pad: int) -> None:
         self.emit(frame)
 
@@ -198,6 +211,7 @@ class Element:
     def pump(self, mailbox: Mailbox) -> None:
         """A task that emits what is in `mailbox`."""
         runner = self.runner
+        self._resume_downstream()
         while runner.playing:
             if (frame := mailbox.get()) is not None:
                 self.emit(frame)
@@ -243,6 +257,7 @@ class Source(Element):
 
     def _play(self) -> None:
         stream = self._stream = self._stream or self.produce()
+        self._resume_downstream()
         while self.runner.playing:
             begin = perf_counter_ns()
             frame = next(stream, None)

@@ -26,6 +26,10 @@ def conformed(data: Any, info: TensorsInfo | None) -> tuple[Array, ...]:
         raise ShapeError(f"Expected {show_tensors(info)}, but got {show_tensors(given.info)}.")
     if all(x.shape == y.shape and x.dtype == y.dtype for x, y in zip(given, info, strict=True)):
         return given.arrays
+    # Whole numbers in floats could be real values or a quantised model's codes.
+    if any(x.dtype.kind == "f" != y.dtype.kind for x, y in zip(given, info, strict=True)):
+        remedy = "Give integers, or use caps of float32, which a quantised model takes as real values."
+        raise ShapeError(f"Expected {show_tensors(info)}, but got {show_tensors(given.info)}.", remedy=remedy)
     triples = zip(values, given, info.shapes, strict=True)
     shaped = tuple(raw if isinstance(raw, RAW_BYTES) else _shaped(array, shape) for raw, array, shape in triples)
     return TensorsData(

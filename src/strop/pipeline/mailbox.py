@@ -15,13 +15,13 @@ if TYPE_CHECKING:
 
 MOST_FRAMES = 65536
 MOST_BYTES = 1 << 30
-SPARE = 16  # frames that were under way when the pipeline stopped wait here, beyond the limit, for the next start
 
 
 class Mailbox:
     """Holds up to `frames`, `nbytes` and a span of `nanoseconds`, where 0 means as much as Strop allows.
 
     When it is full, `leaky` decides: "no" waits, "upstream" drops the new frame, and "downstream" the oldest.
+    A stop cannot wait, so what is then under way spills over the limit. No more is sent until that has gone.
     """
 
     def __init__(self, owner: Element, frames: int, nbytes: int = 0, nanoseconds: int = 0, leaky: str = "no") -> None:
@@ -30,7 +30,7 @@ class Mailbox:
         self._longest = nanoseconds
         self._entries: deque[tuple[Frame, int, int]] = deque()  # with its size, and when it came
         self._bytes = self._sleepers = 0
-        self.ended = False
+        self.ended = self.spilled = False
         self.waited = 0  # nanoseconds that frames have spent here
         self.lock = threading.RLock()
         self._changed = self._runner.condition(self.lock)
@@ -65,7 +65,8 @@ class Mailbox:
             if wait:
                 self.wait_for_room()
             if not self._runner.playing:
-                return len(self._entries) < self._most + SPARE
+                self.spilled = True
+                return True
         while self.full():
             self._bytes -= self._entries.popleft()[1]
             self._owner.drops += 1
@@ -75,6 +76,11 @@ class Mailbox:
         """Until half is free, which costs one change of threads for many frames. The caller holds `lock`."""
         self._sleep(lambda: not self.full(2), timeout)
         return not self.full()
+
+    def resume(self) -> None:
+        with self.lock:
+            if self.spilled:
+                self.spilled = not self.wait_for_room()
 
     def get(self, *, wait: bool = True) -> Frame | None:
         """The oldest frame. None if there is none, and the stream has ended or the pipeline is not playing."""

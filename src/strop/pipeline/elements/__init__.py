@@ -14,6 +14,7 @@ from strop.pipeline.elements import (  # noqa: F401
     overlays,
     parts,
     patterns,
+    query,
     streams,
     trainer,
     transform,

@@ -17,6 +17,7 @@ from strop.pipeline.frame import Frame
 from strop.pipeline.intake import conformed
 from strop.pipeline.mailbox import Mailbox
 from strop.pipeline.properties import boolean, prop, whole
+from strop.pipeline.runner import State
 from strop.runtime.tensors import TensorsData, TensorsInfo
 
 Listener = TypeVar("Listener", bound=Callable[[Frame], object])
@@ -55,9 +56,9 @@ class AppSource(Element):
         else:
             with within(str(self)):
                 arrays = tuple([array.copy() for array in self._arrays(data)])
-        if not runner.playing or mailbox.ended or threading.current_thread() is self.thread:
-            self._require_room()
         with mailbox.lock:
+            if mailbox.full() or mailbox.ended or not runner.playing:
+                self._require_room()
             frame = Frame(arrays, self._time(arrays) if time is None else int(time))
             self.frames += 1
             mailbox.put(frame)
@@ -67,10 +68,14 @@ class AppSource(Element):
         self._mailbox.end()
 
     def _require_room(self) -> None:
+        if not self.is_live and threading.current_thread() is not self.thread and not self._mailbox.ended:
+            self._mailbox.wait_for_room()
         if self.runner.error:
             raise self.runner.error
         if self._mailbox.ended or self.runner.ended:
             raise StropError(f"{self} cannot take a frame after the end of its stream.")
+        if self.runner.state == State.NULL:
+            raise StropError(f"{self} cannot take a frame: the pipeline is closed.")
         if self._mailbox.full() and not self.is_live:
             remedy = "Start the pipeline, or push from a thread other than the source's own."
             raise StropError(f"{self} is full, and nothing is there to empty it.", remedy=remedy)
@@ -175,15 +180,25 @@ class AppSink(Element):
         """Returns the listeners that have yet to see it."""
         mailbox = self._mailbox
         with mailbox.lock:
-            # A sink that nobody reads must not hold up the rest for ever.
-            while mailbox.full() and not self.drop and self.runner.playing and (self._readers or not self._unread):
-                if not mailbox.wait_for_room(READER_DUE) and not self._readers:
-                    break
+            self._await_reader()
             if self._readers or not self._listeners:
                 before = self.drops
                 mailbox.put(frame, wait=False)
                 self._unread += self.drops - before
             return self._listeners
+
+    def resume(self, pad: int) -> None:
+        with self._mailbox.lock:
+            if self._mailbox.spilled:
+                self._await_reader()
+                self._mailbox.spilled = not self.runner.playing
+
+    def _await_reader(self) -> None:
+        """A sink that nobody reads must not hold up the rest for ever."""
+        mailbox = self._mailbox
+        while mailbox.full() and not self.drop and self.runner.playing and (self._readers or not self._unread):
+            if not mailbox.wait_for_room(READER_DUE) and not self._readers:
+                break
 
     def _is_due(self, frame: Frame) -> bool:
         if self.sync and frame.time:

@@ -23,6 +23,8 @@ class Decode(TensorElement):
 
     mode = required(choice(*MODES, "direct_video", "octet_stream"))
 
+    canvas: tuple[int, int] | None = None  # the size of the video that a compositor lays the overlay on
+
     def __init__(self, *arguments: Any) -> None:
         self._options: dict[int, str] = {}
         super().__init__(*arguments)
@@ -49,7 +51,7 @@ class Decode(TensorElement):
                 if self.mode == "image_labeling"
                 else caps.with_tensors(None)
             )
-        overlay = Caps(VIDEO, "RGBA", *(decoder.size or decoder.natural), framerate=caps.framerate)
+        overlay = Caps(VIDEO, "RGBA", *(decoder.size or self.canvas or decoder.natural), framerate=caps.framerate)
         overlay = overlay if decoder.size else self.wished.nearest(overlay, "width", "height")
         self._overlay = overlay.width, overlay.height
         return overlay

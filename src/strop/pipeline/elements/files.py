@@ -21,6 +21,7 @@ MOVIES = {".mp4": ("mp4", "h264"), ".mov": ("mov", "h264"), ".mkv": ("matroska",
 MOVIES |= {".webm": ("webm", "libvpx-vp9")}
 SOUNDS = {".wav": ("wav", "pcm_s16le"), ".flac": ("flac", "flac")}
 PICTURES = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".bmp": "BMP"}
+CODEC_OPTIONS = {"h264": {"preset": "veryfast"}, "libvpx-vp9": {"deadline": "realtime"}}
 CLOCK = Fraction(1, 90000)
 
 
@@ -44,7 +45,7 @@ class Writer(Element):
 
     def require_destination(self, destination: Path) -> None:
         others = [each for each in self.runner.elements if each is not self]
-        named = [getattr(each, key, None) for each in others for key in ("location", "json", "model")]
+        named = [getattr(each, key, None) for each in others for key in ("location", "json", "model", "model_config")]
         paths = [path(each) for each in named if isinstance(each, str | Path)]
         require_destination(destination, sparing=paths)
         if any(each.resolve() == destination.resolve() for each in paths):
@@ -122,7 +123,7 @@ class FileSink(Writer):
         if caps.media == AUDIO:
             stream = container.add_stream(codec, caps.rate, layout=formats.layout(caps))
         else:
-            stream = container.add_stream(codec, caps.framerate or 30, {"preset": "veryfast"})
+            stream = container.add_stream(codec, caps.framerate or 30, CODEC_OPTIONS.get(codec))
             # Chroma has half the resolution, so the sides must be even.
             self._size = Caps(VIDEO, "I420", caps.width + caps.width % 2, caps.height + caps.height % 2)
             context = stream.codec_context

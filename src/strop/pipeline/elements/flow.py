@@ -38,6 +38,7 @@ class CapsFilter(Element):
 
 @element("queue", "queue2")
 class Queue(Element):
+    changes_thread = True
     ignored = ("flush-on-eos",)
     max_size_buffers = prop(whole(), 200)
     max_size_bytes = prop(whole(), 10 << 20)
@@ -52,6 +53,9 @@ class Queue(Element):
 
     def receive(self, frame: Frame, pad: int) -> None:
         self._mailbox.put(frame)
+
+    def resume(self, pad: int) -> None:
+        self._mailbox.resume()
 
     def finish(self, pad: int) -> None:
         self._mailbox.end()

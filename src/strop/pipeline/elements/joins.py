@@ -15,7 +15,6 @@ from strop.pipeline.caps import TENSORS, Allowed, Caps
 from strop.pipeline.dimensions import MOST_AXES, dimensions_of, reaching, show_dimensions, with_rank
 from strop.pipeline.element import MANY, Element, Mismatch, element, static
 from strop.pipeline.frame import Frame
-from strop.pipeline.mailbox import SPARE
 from strop.pipeline.properties import choice, indices, optional, prop, required, whole
 from strop.runtime.tensors import TensorsInfo
 
@@ -39,6 +38,7 @@ class Join(Element):
         self._used: dict[int, Frame] = {}  # each input's frame in the last set
         self._changed, self._done = threading.Condition(), False
         self._ended: set[int] = set()
+        self._spilled: dict[int, int] = {}  # the inputs that were full at a stop, with their limits
         upstream = [_upstream(link.source) for link in self.inputs.values()]
         self._feeders = set().union(*upstream)
         self._forked = sum(map(len, upstream)) > len(self._feeders)
@@ -53,14 +53,21 @@ class Join(Element):
         with self._changed:
             waiting, most = self._waiting[pad], min(max(BACKLOG_BYTES // (frame.nbytes or 1), 4), BACKLOG_FRAMES)
             if len(waiting) >= most:
-                self._make_room(waiting, most)
+                self._make_room(pad, most)
             if self._done:
                 self.drops += 1
                 return
             waiting.append(frame)
             self._advance()
 
-    def _make_room(self, waiting: deque[Frame], most: int) -> None:
+    def resume(self, pad: int) -> None:
+        with self._changed:
+            if pad in self._spilled:
+                self._make_room(pad, self._spilled.pop(pad))
+
+    def _make_room(self, pad: int, most: int) -> None:
+        waiting = self._waiting[pad]
+
         def ready() -> bool:
             return len(waiting) < most or self._done
 
@@ -71,7 +78,9 @@ class Join(Element):
                 if self._forked and all(self.runner.is_stuck(each.thread) for each in self._feeders if each.thread):
                     break
                 pause = min(2 * pause, 0.05)
-        if len(waiting) >= (most if self.runner.playing else most + SPARE):
+        if not self.runner.playing:
+            self._spilled[pad] = most
+        elif len(waiting) >= most:
             self._discard(waiting)
 
     def finish(self, pad: int) -> None:

@@ -13,7 +13,8 @@ from strop.graph.types import Array
 from strop.pipeline import formats
 from strop.pipeline.caps import TEXT, VIDEO, Allowed, Caps
 from strop.pipeline.decoders.base import Canvas
-from strop.pipeline.element import Mismatch, element
+from strop.pipeline.element import Link, Mismatch, element
+from strop.pipeline.elements.decoder import Decode
 from strop.pipeline.elements.joins import Join
 from strop.pipeline.frame import Frame
 from strop.pipeline.properties import number, parsed, prop, whole
@@ -63,6 +64,24 @@ def _is_planar(caps: Caps) -> bool:
     return caps.media == VIDEO and caps.format not in formats.PACKED
 
 
+def _offer_canvas(link: Link, size: tuple[int, int]) -> None:
+    """A decoder draws at the background's size, which was not known yet when it was first configured."""
+    source = link.source
+    if isinstance(source, Decode) or source.kind in (
+        "queue",
+        "queue2",
+        "identity",
+        "valve",
+        "videoconvert",
+        "videoscale",
+    ):
+        if isinstance(source, Decode):
+            source.canvas = size
+        else:
+            _offer_canvas(source.inputs[0], size)
+        link.caps = source.configure(source.inputs[0].caps)
+
+
 @element("compositor", "videomixer")
 class Compositor(Overlay):
     """The result has the size and the rate of the lowest layer."""
@@ -91,6 +110,12 @@ class Compositor(Overlay):
 
     def wish(self, pad: int) -> Allowed:
         return Allowed.of(media=VIDEO)
+
+    def configure(self, caps: Caps) -> Caps:
+        background = self.inputs[self.base].caps
+        for pad in self.inputs.keys() - {self.base}:
+            _offer_canvas(self.inputs[pad], (background.width, background.height))
+        return super().configure(caps)
 
     def combine(self, frames: dict[int, Frame], time: int | None) -> Frame:
         return self.stack([(self.rgba(frames[pad], pad), layer) for pad, layer in self._layers.items()], frames)

@@ -18,6 +18,7 @@ from strop.pipeline.caps import AUDIO, BYTES, VIDEO, Caps
 from strop.pipeline.element import Element, Source, element
 from strop.pipeline.frame import Frame
 from strop.pipeline.properties import boolean, optional, path, prop, required, whole
+from strop.pipeline.runner import State
 
 STALL = 5.0  # seconds of silence after which a live stream has failed; a stop waits no longer than this
 
@@ -88,6 +89,8 @@ class MediaSource(Source):
             with av.open(self.address(), format=self.container_format, options=self.options(), timeout=timeout) as file:
                 yield file
         except av.FFmpegError as error:
+            if isinstance(error, av.ExitError) and self.runner.state == State.PLAYING and not self.runner.playing:
+                return  # it was being stopped anyway
             reason = "it has stopped sending" if isinstance(error, av.ExitError) else error.strerror
             raise StropError(f"Cannot read {self._shown()}: {reason}.") from None
 
@@ -171,6 +174,8 @@ class FileSource(MediaSource):
         return {"protocol_whitelist": "file", "pattern_type": "none"}  # a playlist must not reach the network
 
     def configure(self, caps: Caps) -> Caps:
+        if self.location.exists() and not self.location.is_file():  # a read from a pipe could outlast any stop
+            raise StropError(f"{self.location} is not an ordinary file.", remedy="Push other data into an appsrc.")
         self._decodes = is_decoded(self)
         if self._decodes:
             return super().configure(caps)
