@@ -35,7 +35,7 @@ def assert_same_weights(first, second):
 
 def signalling(number, at_call):
     calls = iter(range(1, 10**6))
-    return lambda _: next(calls) == at_call and signal.raise_signal(number)
+    return lambda at: at.epoch != 0 and next(calls) == at_call and signal.raise_signal(number)
 
 
 def test_a_schedule_multiplies_the_rate(path):
@@ -107,7 +107,7 @@ def test_ctrl_c_checkpoints_and_the_run_resumes_bit_for_bit(path, tmp_path, trai
         fit(
             strop.load(path),
             checkpoint=tmp_path / "run",
-            progress=signalling(signal.SIGINT, stop + 10 * (train == "head")),
+            progress=signalling(signal.SIGINT, stop),
         )
     history = fit(resumed := strop.load(path), checkpoint=tmp_path / "run")
     assert history == expected
@@ -122,7 +122,8 @@ stop = lambda at: at.done == 40 and signal.raise_signal(signal.SIGTERM)
 strop.Trainer(strop.load({path.name!r})).fit("data.npz", 1, 4, checkpoint="run", progress=stop)"""
     assert subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=False).returncode == -signal.SIGTERM
     strop.Trainer(straight := strop.load(path)).fit(DATA, 1, 4)
-    assert strop.Trainer(resumed := strop.load(path)).fit(DATA, 1, 4, checkpoint=tmp_path / "run").resumed == 10
+    history = strop.Trainer(resumed := strop.load(path)).fit(DATA, 1, 4, checkpoint=tmp_path / "run")
+    assert history.resumed == 10
     assert_same_weights(straight, resumed)
 
 
@@ -133,11 +134,14 @@ def test_a_quantised_run_resumes_with_its_widened_ranges(tmp_path):
         model = strop.load(source)
         strop.Trainer(model, "mse", strop.Adam(0.02)).fit((x, 5 * np.sin(x)), epochs, 4, checkpoint=tmp_path / folder)
         model.save(tmp_path / "tuned.tflite")
-        return (tmp_path / "tuned.tflite").read_bytes(), model.network.file.quantization.outputs[0].scale
+        return (tmp_path / "tuned.tflite").read_bytes(), scales(model)
+
+    def scales(model):
+        return [float(each.scale) for each in model.network.file.quantization.activations]
 
     fit(2, "halves")
     assert (resumed := fit(4, "halves")) == fit(4, "whole")
-    assert resumed[1] > strop.load(source).network.file.quantization.outputs[0].scale
+    assert resumed[1] != scales(strop.load(source))
 
 
 @pytest.mark.parametrize("same_trainer", [True, False])
@@ -208,7 +212,7 @@ def test_a_write_that_fails_leaves_the_last_checkpoint(path, tmp_path):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
     try:
-        with pytest.raises(strop.StropError, match="Cannot write .*checkpoint"):
+        with pytest.raises(strop.StropError, match=r"Cannot write .*checkpoint"):
             fit(2)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)

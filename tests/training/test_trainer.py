@@ -64,7 +64,7 @@ def test_the_default_recipe_calms_huge_logits_without_changing_answers(tmp_path,
 
 def test_the_default_recipe_moves_each_filter_by_its_own_size(tmp_path):
     model = strop.load(classifier(tmp_path))
-    model.weights["w2"] = np.ones((5, 1)) * [1e-3, 2e-3, 4e-3]
+    model.weights["w2"] = np.ones((5, 1)) * [2e-3, 3e-3, 4e-3]
     before = model.weights["w2"]
     strop.Trainer(model, schedule="constant").step(*samples(8))
     # Adam's first step moves every element by its rate.

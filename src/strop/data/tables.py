@@ -224,9 +224,10 @@ class Csv(Tabular):
 
     def cut(self, window: int) -> None:
         """Windows follow each other within a run of one label. The last overlaps, so that no row is left out."""
-        if self._text or self._y is None or self._y.dtype != np.int64:
-            raise StropError("Windows need rows of numbers, each with a class.")
-        edges = [0, *(np.flatnonzero(np.diff(self._y)) + 1).tolist(), len(self._y)]
+        if self._text or (self._y is not None and self._y.dtype != np.int64):
+            raise StropError("Windows need rows of numbers, each with a class or with no label.")
+        changes = [] if self._y is None else (np.flatnonzero(np.diff(self._y)) + 1).tolist()
+        edges = [0, *changes, len(self._x)]
         starts: list[int] = []
         for start, end in itertools.pairwise(edges):
             if end - start < window:
@@ -239,7 +240,7 @@ class Csv(Tabular):
         for start in starts:
             spool.write(rows.take(np.arange(start, start + window)).tobytes())
         self._x = spool.array(FLOAT32, (len(starts), window, len(self._inputs)))
-        self._y, self._lines = self._y[starts], self._lines[starts]
+        self._y, self._lines = None if self._y is None else self._y[starts], self._lines[starts]
 
 
 def _listed(columns: Columns) -> Sequence[str | int]:

@@ -18,17 +18,21 @@ _TELLING_FIELDS = {"features": "sound", "tokenizer": "text"}
 def declaration(network: Network) -> Setting:
     """The description that Strop stored, or else the normalisation in the file's own metadata."""
     file = network.file
+    if file.preprocessing is not None and not file.preprocessing.lstrip().startswith("{"):
+        # Anything else would be taken for the name of a file to read.
+        raise StropError(f"The preprocessing in {file.path} is not a JSON object.", remedy="Set it again, or to None.")
     if file.preprocessing is None and (found := file.normalization.get(0)):
         return {"kind": "image", "mean": found.mean.tolist(), "std": found.deviation.tolist()}
     return file.preprocessing
 
 
 def declared_preprocessing(network: Network) -> Preprocessing | None:
-    from strop.data.settings import preprocessing_from_json  # most calls of a model need no decoders
+    from strop.data.settings import settings_of  # most calls of a model need no decoders
 
     if network.file.preprocessing is not None:
         with within(str(network.file.path)):
-            return settled_preprocessing(network, preprocessing_from_json(network.file.preprocessing).kind, None)
+            kind = settings_of(declaration(network)).get("kind")
+            return None if kind == "table" else settled_preprocessing(network, kind, None)  # it only names columns
     with suppress(StropError):  # a normalisation may be for other data than pictures of one size
         return settled_preprocessing(network, "image", None) if declaration(network) else None
     return None

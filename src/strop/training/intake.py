@@ -29,8 +29,19 @@ BYTES_CHECKED_AT_ONCE = 1 << 22
 TARGETS_JUDGED = 256
 
 
-def open_loader(model: Model, data: Any, targets: Sequence[str], preprocessing: Setting = None, **table: Any) -> Loader:
-    """`targets` names the outputs that have a loss. The other arguments are `open_data`'s."""
+def open_loader(
+    model: Model,
+    data: Any,
+    targets: Sequence[str],
+    preprocessing: Setting = None,
+    *,
+    remember: bool = False,
+    **table: Any,
+) -> Loader:
+    """`targets` names the outputs that have a loss. The other arguments are `open_data`'s.
+
+    With `remember`, the model takes on the description of how a path was read, and will be saved with it.
+    """
     if isinstance(data, Loader):
         return data
     inputs: Mapping[str, Dim] = {each.name: each.shape[1:] for each in model.inputs}
@@ -42,6 +53,8 @@ def open_loader(model: Model, data: Any, targets: Sequence[str], preprocessing: 
                 data, model.inputs, model.labels, preprocessing=preprocessing, declared=declared, **table
             )
         producer, inputs = opened.producer, opened.input_dims
+        if remember and opened.description:
+            model.network.file.preprocessing = opened.description
     else:
         producer = RawFile(data.path) if isinstance(data, Records) else as_producer(data)
     if isinstance(producer, RawFile | RandomOneHot):  # they have no shapes of their own

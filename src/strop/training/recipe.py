@@ -20,19 +20,22 @@ from strop.training.products import Product, products
 from strop.training.schedules import Decay
 
 RATE = 0.03
+# Runs are short and gradients change fast, so the moments remember less than usual.
+BETAS = (0.8, 0.95)
+DECAY, WARMUP_STEPS = Decay("linear", warmup=0.1), 30
+# A filter counts as at least this part of its tensor's size, so one that is near zero may still come back.
+LEAST_FILTER = 0.5
 # The sizes that stand in for a weight's own, where that says nothing about how far it should move.
-BIAS, NEW_HEAD = 0.3, 0.3
+BIAS, ALL_ZERO = 0.5, 0.03
+NEW_HEAD = 8  # over the root of its number of inputs
 # Transformers are tuned at rates about this much lower than other models.
 ATTENTION = 0.1
-LEAST_FILTER = 0.1  # of its tensor's size
-DECAY, WARMUP_STEPS = Decay("cosine", warmup=0.1), 30
-# How many samples `temper` judges by, and a loss that only overconfidence explains.
+# How many samples a head is judged by, and a loss that only overconfidence explains.
 PROBE_SAMPLES, WILD_LOSS = 64, 4
-BETAS = (0.9, 0.999)
 
 
 def schedule(step: int, total: int | None) -> float:
-    """Warm-up, then cosine decay. A run with no known end cannot slow down, so it stays at a third of the rate."""
+    """Warm-up, then straight down to zero. A run with no known end stays at a third of the rate."""
     return DECAY(step, total) if total else min(1, (step + 1) / WARMUP_STEPS) / 3
 
 
@@ -54,11 +57,10 @@ def strides(graph: Graph, trained: Sequence[Variable], adapters: Adapters | None
 
 def _size(array: Array) -> Array:
     """The root mean square."""
-    return np.array(np.linalg.norm(array) / np.sqrt(array.size) or BIAS / 10)
+    return np.array(np.linalg.norm(array) / np.sqrt(array.size) or ALL_ZERO)
 
 
 def _column_sizes(seen: Array) -> Array:
-    """A filter that training has left near zero may still come back."""
     columns = seen.reshape(-1, seen.shape[-1])
     sizes = np.sqrt(np.einsum("ij,ij->j", columns, columns) / len(columns))
     floored: Array = np.maximum(sizes, LEAST_FILTER * _size(sizes))
@@ -90,9 +92,10 @@ def prepare_head(
     head: Sequence[Variable], is_new: bool, strides: dict[Variable, Variable], loss: Callable[[], float]
 ) -> None:
     """A new head starts from zero, so that its noise does not reach the layers before it, and takes long steps."""
-    factor = _temper(head, loss)
+    factor, matrix = _temper(head, loss), max(head, key=lambda each: each.value.size)
+    fresh = np.array(factor * NEW_HEAD / np.sqrt(matrix.value.size / strides[matrix].value.size))
     for each in head:
-        strides[each].assign(np.array(NEW_HEAD * factor) if is_new else strides[each].evaluate() * factor)
+        strides[each].assign(fresh if is_new else strides[each].evaluate() * factor)
         if is_new:
             each.assign(np.zeros(()))
 

@@ -88,6 +88,7 @@ class Trainer:
         self._input_names = model.inputs.names
         self.targets = Objective(loss, model.outputs.names).names  # the outputs that have a loss
         self._learner: Learner | None = None
+        self._totals: list[float] = []
 
     @property
     def learning_rate(self) -> float:
@@ -117,11 +118,17 @@ class Trainer:
         inputs, targets = in_order(x, self._input_names, "inputs"), in_order(y, self.targets, "targets for")
         if self.schedule:
             rate *= require_amount("A schedule's factor", self.schedule(learner.state.steps, None))
-        loss = learner.run(learner.arrays(inputs, targets), rate)[0]
+        self._totals = learner.run(learner.arrays(inputs, targets), rate)
+        loss = self._totals[0]
         if not math.isfinite(loss):
             given = list(map(as_numbers, inputs, self._input_names)), list(map(as_numbers, targets, self.targets))
             refuse(learner, Batch(*given, np.arange(0)), "sample {}".format, training=True)
         return loss
+
+    @property
+    def last_metrics(self) -> Metrics:
+        """The loss and any accuracy of the batch that the last `step` took, before its update."""
+        return self.learner.objective.means(self._totals) if self._totals else {}
 
     def fit(
         self,
@@ -185,7 +192,7 @@ class Trainer:
 
     def _opened(self, data: Any, head: str | None, settings: Mapping[str, Any]) -> Loader:
         """Checked, and with the model's numbers for its classes. `head` is `fit_head`'s choice."""
-        loader = intake.open_loader(self.model, data, self.targets)
+        loader = intake.open_loader(self.model, data, self.targets, remember=head is None)
         usual = {} if loader is data else {"batch_size": self.defaults.batch_size}
         loader = replace(loader, **usual | {name: x for name, x in settings.items() if x is not None})
         if loader.producer.classes:
