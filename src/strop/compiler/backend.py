@@ -44,6 +44,12 @@ class Program:
         """How many of the graph's outputs go to the caller."""
         return len(self.graph.outputs) - len(self.updated)
 
+    @property
+    def unplanned_bytes(self) -> int:
+        """The working memory if nothing were ever freed: an upper bound, but for loop bodies."""
+        computed = [node for node in self.graph.nodes if node.inputs and not node.primitive.is_view]
+        return sum(value.type.nbytes for node in computed for value in node.outputs)
+
 
 class Cost(NamedTuple):
     """What one kernel takes in a run, over all the times that it is called."""

@@ -95,6 +95,7 @@ class ModelFile(ABC):
     normalization: Mapping[int, Normalization] = MappingProxyType({})  # by the input's position
     training = TrainingDefaults()
     live: Live | None = None
+    backend_settings: Mapping[str, str] = MappingProxyType({})  # an nnpackage's BACKENDS and the like
     signatures: Sequence[str] = ()  # the entry points that the file offers
     aliases: Mapping[str, str] = MappingProxyType({})  # other names under which inputs may be given
 
@@ -131,6 +132,10 @@ class ModelFile(ABC):
         if self.pending:
             self.pending()
             self.pending = None
+
+    def node_labels(self) -> list[str]:
+        """The origin that each node gives its part of the graph, as `name (operator)`, in the file's order."""
+        return []
 
     def host_calls(self) -> list[str]:
         """The nodes that run in Python instead of on a backend. They have no gradient."""

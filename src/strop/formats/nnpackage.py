@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import io
 import json
 import zipfile
@@ -39,6 +40,7 @@ class Package(Executed):
         with within(str(path)):
             self._root, self._files = _read_folder(path) if path.is_dir() else _read_zip(path)
             manifest = _parse_manifest(self._files[self._root + MANIFEST])
+            self.backend_settings = _read_settings(manifest, self._root, self._files)
             wired = "pkg-inputs" in manifest or bool(manifest.get("model-connect"))
             self._names = [self._root + name for name in _model_names(manifest)][: None if wired else 1]
             if missing := [name for name in self._names if name not in self._files]:
@@ -135,6 +137,9 @@ class Package(Executed):
         _, results, state = self._flow(inputs, state, real)
         return [results[end] for end in self._exits], state
 
+    def node_labels(self) -> list[str]:
+        return [label for each in self._models for label in each.node_labels()]
+
     def host_calls(self) -> list[str]:
         return [label for each in self._models for label in each.host_calls()]
 
@@ -199,6 +204,24 @@ def _parse_manifest(raw: bytes) -> dict[str, Any]:
     if not isinstance(manifest, dict):
         raise StropError(f"Its {MANIFEST} is not a JSON object.")
     return manifest
+
+
+def _read_settings(manifest: Mapping[str, Any], root: str, files: Mapping[str, bytes]) -> dict[str, str]:
+    """The KEY=value lines of the files under "configs"."""
+    names, settings = manifest.get("configs") or [], {}
+    for name in names if isinstance(names, list) else [names]:
+        path = _inside(f"metadata/{name}")
+        if root + path not in files:
+            raise StropError(f"Its manifest names {path!r}, which is not in the package.")
+        raw = files[root + path]
+        encoding = "utf-16" if raw[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
+        for number, line in enumerate(raw.decode(encoding, "replace").splitlines(), 1):
+            key, equals, value = line.partition("#")[0].partition("=")
+            if key.strip() and not equals:
+                raise StropError(f"Line {number} of {path} is {line.strip()[:80]!r}.", remedy="Write KEY=value.")
+            if key.strip():
+                settings[key.strip().upper()] = value.strip().strip("\"'")
+    return settings
 
 
 def _model_names(manifest: Mapping[str, Any]) -> list[str]:

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any, Self, get_args
 
 from numpy.typing import ArrayLike
 
-from strop.backends import create_backend
 from strop.compiler.backend import Backend, Precision
 from strop.errors import StropError, within
 from strop.formats import open_file
@@ -22,6 +21,7 @@ from strop.runtime import convert
 from strop.runtime.background import Background, Closed
 from strop.runtime.cache import building
 from strop.runtime.network import Network
+from strop.runtime.placement import Placement, Wishes, choose_backend
 from strop.runtime.preprocessing import declared_preprocessing, settled_preprocessing
 from strop.runtime.settings import require_amount, require_count
 from strop.runtime.state import Streams
@@ -33,6 +33,7 @@ from strop.system.deadline import time_limit
 if TYPE_CHECKING:
     from strop.data.preprocessing import Preprocessing
     from strop.data.settings import Setting
+    from strop.runtime.executors import ExecutorName
 
 PRECISIONS = get_args(Precision)
 LONGEST_TIMEOUT = 1e9  # in nanoseconds it still fits 64 bits
@@ -44,14 +45,18 @@ def load(
     *,
     threads: int | None = None,
     precision: Precision = "auto",
-    backends: Sequence[str] = ("cpu",),
+    backends: Sequence[str] | None = None,
+    placement: Placement = None,
+    executor: ExecutorName | None = None,
     stateful: bool | None = None,
     signature: str | None = None,
     weights: str | os.PathLike[str] | None = None,
 ) -> Model:
     """Open a model file. Nothing is compiled until the model is first called or trained.
 
-    `threads` defaults to the CPUs that this process may use. `backends` is in order of preference.
+    `threads` defaults to the CPUs that this process may use. `backends` is in order of preference, and is
+    `["cpu"]` unless an nnpackage says otherwise. `placement` is "auto", or maps operators, patterns on nodes' names
+    and nodes' indices to backends. `executor` is "linear" or "dataflow".
     `stateful` says whether state lasts from call to call; by default only a streaming model's does. `signature`
     chooses one of a TFLite file's entry points. `weights` is the .bin file of an INI model.
     """
@@ -60,13 +65,9 @@ def load(
     if stateful not in (None, True, False):
         raise StropError(f"`stateful` must be True, False or None, not {stateful!r}.")
     threads = usable_cpus() if threads is None else require_count("threads", threads)
-    names = [backends] if isinstance(backends, str) else backends
-    if not names:
-        raise StropError("`backends` is empty.", remedy="Leave it out to use 'cpu'.")
-    # Every backend runs every graph, so the first takes it all. The others are made only to check their names.
-    backend, *_ = (create_backend(name, threads, precision) for name in names)
     stored = None if weights is None else Path(weights)
-    return Model(path if isinstance(path, ModelFile) else open_file(Path(path), signature, stored), backend, stateful)
+    file = path if isinstance(path, ModelFile) else open_file(Path(path), signature, stored)
+    return Model(file, choose_backend(file, Wishes(backends, placement, executor), threads, precision), stateful)
 
 
 def load_async(path: str | os.PathLike[str], **settings: Any) -> Future[Model]:

@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass, fields
+from typing import Any
 
 from strop.compiler.backend import Backend, Executable, Program
 from strop.runtime.settings import require_count
@@ -24,11 +25,11 @@ class Limits:
             require_count(f"The limit on {each.name}", getattr(self, each.name))
 
 
-class Rationed(Backend):
-    """Another backend, with a limit on how often it compiles. A minute's ration may be used at once."""
+class Rationed:
+    """Stands for a backend, with a limit on how often it compiles. A minute's ration may be used at once."""
 
     def __init__(self, backend: Backend, per_minute: int) -> None:
-        super().__init__(backend.threads, backend.precision)
+        self.config = backend.config
         self._backend, self._per_minute = backend, per_minute
         self._earned_by = time.monotonic() - 60  # when all that has been used is paid for
 
@@ -49,5 +50,5 @@ class Rationed(Backend):
         self._earned_by = max(self._earned_by, time.monotonic() - 60) + 60 / self._per_minute
         return self._backend.compile(program)
 
-    def working_memory(self, program: Program) -> int:
-        return self._backend.working_memory(program)
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._backend, name)

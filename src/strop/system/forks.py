@@ -1,7 +1,11 @@
-"""Locks that survive `fork`."""
+"""Locks, and other things that involve threads, that survive `fork`."""
 
 import os
 import threading
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
 
 
 class ForkSafeLock:
@@ -25,3 +29,15 @@ class ForkSafeLock:
             self._lock.release()
         else:
             self._lock = threading.RLock()
+
+
+class PerProcess(Generic[T]):
+    """Something that each process makes for itself. A child keeps its parent's, which might wait for lost threads."""
+
+    def __init__(self, make: Callable[[], T]) -> None:
+        self._make = make
+        self._made: dict[int, T] = {}
+
+    def get(self) -> T:
+        process = os.getpid()
+        return self._made[process] if process in self._made else self._made.setdefault(process, self._make())

@@ -36,10 +36,10 @@ def _literal(number: Any, dtype: DType) -> str:
     if dtype == BOOL:
         return "~0u" if number else "0u"
     if dtype.char in "fd":
-        number = float(dtype.type(number))
-        if math.isfinite(number):
-            return number.hex() + "f" * (dtype == FLOAT32)
-        return "NAN" if math.isnan(number) else "INFINITY" if number > 0 else "-INFINITY"
+        real = float(dtype.type(number))
+        if math.isfinite(real):
+            return real.hex() + ("f" if dtype == FLOAT32 else "")
+        return "NAN" if math.isnan(real) else "INFINITY" if real > 0 else "-INFINITY"
     whole = int(number) if dtype.kind in "iu" else int.from_bytes(np.array(number, dtype).tobytes(), "little")
     return f"({stored_type(dtype)}){whole % (1 << 8 * dtype.itemsize)}u{'l' * (dtype.itemsize == 8)}"
 

@@ -6,7 +6,7 @@ import hashlib
 import os
 import warnings
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
 
@@ -15,7 +15,7 @@ import pyopencl as cl
 
 from strop.backends.opencl.tiles import Profile
 from strop.errors import StropError
-from strop.graph.core import Variable
+from strop.graph.core import Variable, changed
 from strop.graph.types import Array, TensorType
 from strop.system.forks import ForkSafeLock
 
@@ -116,10 +116,14 @@ class Device:
         self.write(resident.buffer, variable.array.ravel("K"))
         resident.version = version
 
-    def keep(self, variable: Variable, resident: Resident) -> None:
-        """The newest contents are here. They go back to the host only when something there reads them."""
-        resident.version = variable.version
-        variable.fetch = partial(self._fetch, weakref.ref(variable), resident)
+    def keep(self, variables: Sequence[Variable]) -> None:
+        """These have changed here. They go back to the host only when something there reads them."""
+        residents = [self._residents[variable] for variable in variables]
+        for variable, resident in zip(variables, residents, strict=True):
+            variable.fetch = partial(self._fetch, weakref.ref(variable), resident)
+        changed(variables)
+        for variable, resident in zip(variables, residents, strict=True):
+            resident.version = variable.version
 
     def _fetch(self, owner: weakref.ref[Variable], resident: Resident, array: Array) -> None:
         with in_use():

@@ -19,10 +19,11 @@ from strop.compiler.memory import MemoryPlan
 from strop.compiler.steps import Argument, Block, Buffer, Cursor, Fill, HostCall, Kernel, Loop, Step, Stored, Test, View
 from strop.errors import StropError
 from strop.graph.control import FLAG
-from strop.graph.core import Variable, changed
+from strop.graph.core import Variable
 from strop.graph.indexing import out_of_range
 from strop.graph.types import INT64, Array, TensorType
 from strop.system.deadline import check_deadline, deadline
+from strop.system.signals import deferred_signals
 
 _FAULT = TensorType(INT64, (2,))  # the number of the first kernel to meet an index out of range, and that index
 _MOST_QUEUED = 512  # launches, so that a long loop neither fills the driver's memory nor ignores Ctrl-C
@@ -135,9 +136,7 @@ class DeviceProgram(Executable):
                 self._arguments, self._queued = (), []
                 if self._committing:
                     self._committing = False
-                    changed(program.updated)
-                    for variable in program.updated:
-                        device.keep(variable, self._residents[variable])
+                    device.keep(program.updated)
         return results
 
     def _prepare(self) -> None:
@@ -166,17 +165,10 @@ class DeviceProgram(Executable):
         """A fault, a timeout or Ctrl-C must stop all changes to variables or none."""
         if self._checking or deadline.get():
             self._settle()
-        self._committing, interruption = True, None
-        for step in steps:
-            queued = len(self._queued)
-            try:
+        with deferred_signals():
+            self._committing = True
+            for step in steps:
                 self._step(step)
-            except KeyboardInterrupt as error:
-                interruption = error
-                if len(self._queued) == queued:
-                    self._step(step)
-        if interruption:
-            raise interruption
 
     def _step(self, step: Step) -> bool:
         device = self._device

@@ -67,7 +67,7 @@ def best_tiling(nest: Nest, profile: Profile, repeatable: bool, packable: frozen
         ending = 12 + sum(moves) + vectors * (len(nest.terms) / 2 + (8 * math.log2(lanes) if vector in serial else 0))
         items = tiling.items(nest)
         idle = max(1, profile.items / (items * max(1, depth // 256)))
-        return items * idle**0.5 * (step * depth / (lanes if vector in serial else 1) + ending)
+        return items * math.sqrt(idle) * (step * depth / (lanes if vector in serial else 1) + ending)
 
     return min(_tilings(nest, profile, repeatable), key=cost)
 

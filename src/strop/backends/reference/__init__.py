@@ -25,6 +25,4 @@ class ReferenceBackend(Backend):
         return Interpreted(program)
 
     def working_memory(self, program: Program) -> int:
-        """An upper bound, but for loop bodies: as if nothing were ever freed."""
-        computed = [node for node in program.graph.nodes if node.inputs and not node.primitive.is_view]
-        return sum(value.type.nbytes for node in computed for value in node.outputs)
+        return program.unplanned_bytes

@@ -19,7 +19,7 @@ from strop.formats.onnx.edges import Edge
 from strop.formats.onnx.external import ExternalData, is_external
 from strop.formats.onnx.importer import parse
 from strop.formats.onnx.normalization import read_normalization
-from strop.formats.onnx.protos import leave_training_mode, read_model, stored_tensors
+from strop.formats.onnx.protos import label_of, leave_training_mode, read_model, stored_tensors
 from strop.formats.onnx.quantized import QuantizedTensors, is_quantized
 from strop.formats.onnx.surgery import resize_head
 from strop.formats.onnx.tensors import decode, encode, fill, hollow
@@ -130,6 +130,10 @@ class OnnxFile(ModelFile):
     @property
     def data_files(self) -> set[Path]:
         return self._external.files_read
+
+    def node_labels(self) -> list[str]:
+        model = ModelProto.FromString(self._contents.skeleton)
+        return [label_of(node) for holder in (model.graph, *model.functions) for node in holder.node]
 
     def host_calls(self) -> list[str]:
         return list(dict.fromkeys(self._contents.main.host_calls()))

@@ -32,6 +32,7 @@ from strop.formats.onnx.protos import (
     constant_tensor,
     detached,
     domain_of,
+    label_of,
     local_tensors,
     name_of,
     opsets_of,
@@ -126,7 +127,7 @@ class _Parser:
         return Block(scope, inputs, outputs, stored, captures, _in_order(steps))
 
     def _step(self, node: NodeProto, scope: str, visible: frozenset[str]) -> Step:
-        label, rule, inputs = f"{name_of(node)} ({node.op_type})", self._rule(node), list(node.input)
+        label, rule, inputs = label_of(node), self._rule(node), list(node.input)
         while inputs and not inputs[-1]:
             inputs.pop()
         given, wanted = tuple(filter(None, inputs)), tuple(filter(None, node.output))

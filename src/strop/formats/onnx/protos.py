@@ -64,6 +64,10 @@ def name_of(node: NodeProto) -> str:
     return str(node.name or next(filter(None, node.output), ""))
 
 
+def label_of(node: NodeProto) -> str:
+    return f"{name_of(node)} ({node.op_type})"
+
+
 def subgraphs(node: NodeProto, scope: str) -> Iterator[tuple[str, str, GraphProto]]:
     """Each graph attribute's name, scope and graph. A scope is the prefix that makes a graph's names unique."""
     for attribute in node.attribute:

@@ -105,6 +105,9 @@ class TfliteFile(Executed):
         run = Run(self.parsed, {name: each.start(real=True) for name, each in self.memories.items()}, real=True)
         return Graph(inputs, run.through(self._main, self.entering(inputs, real=True))), run.values
 
+    def node_labels(self) -> list[str]:
+        return [operator.label for operator in self._main.operators]
+
     def host_calls(self) -> list[str]:
         operators = (operator for subgraph in self.parsed.subgraphs for operator in subgraph.operators)
         return [operator.label for operator in operators if operator.name in HOST_CALLS]
