@@ -129,7 +129,7 @@ class _Master(Variable):
     def __init__(self, name: str, codes: Variable, grid: Grid) -> None:
         self.name, self._codes, self._grid = name, codes, grid
         self._placed = False
-        self.version = 0
+        self.version, self.fetch = 0, None
         self.value = self()
 
     @cached_property
