@@ -160,7 +160,7 @@ def test_losses_that_do_not_fit_are_named(tmp_path, loss, y, message):
 def test_weights_and_ignored_labels_are_normalised_over_the_whole_batch(
     tmp_path, monkeypatch, threads, smoothing, weights
 ):
-    monkeypatch.setattr(Batch, "splits", lambda *_: [Split(2, threads > 1)])  # each piece has another mass
+    monkeypatch.setattr(Batch, "splits", lambda *_: {Split(2, threads > 1): 0})  # each piece has another mass
     x, y = normal(7, 6), np.array([[0, 1], [9, 9], [9, 9], [9, 9], [2, 2], [9, 1], [2, 0]])
     w, kept = np.array(weights or [1, 1, 1]), y != 9
     wanted = np.eye(3)[y[kept]] * (1 - smoothing) + smoothing / 3

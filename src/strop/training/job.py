@@ -101,8 +101,9 @@ class Job:
             if self.checkpoint is None:
                 self._discard_checkpoint()
         finally:
-            with suppress(OSError):
-                self.folder.rmdir()  # only if it is empty
+            if self.checkpoint is None:
+                with suppress(OSError):
+                    self.folder.rmdir()  # only if it is empty
 
         after = review.answers(trainer.learner, trainer.checked(judged)) if reviewed else None
         labels = model.labels or list(map(str, range(max(match.absent, default=0) + 1)))

@@ -91,11 +91,14 @@ def _has_attention(graph: Graph) -> bool:
 def prepare_head(
     head: Sequence[Variable], is_new: bool, strides: dict[Variable, Variable], loss: Callable[[], float]
 ) -> None:
-    """A new head starts from zero, so that its noise does not reach the layers before it, and takes long steps."""
+    """A new head starts from zero, so that its noise does not reach the layers before it.
+
+    It has far to go, as has an old one that is wildly wrong, so both take long steps.
+    """
     factor, matrix = _temper(head, loss), max(head, key=lambda each: each.value.size)
-    fresh = np.array(factor * NEW_HEAD / np.sqrt(matrix.value.size / strides[matrix].value.size))
-    for each in head:
-        strides[each].assign(fresh if is_new else strides[each].evaluate() * factor)
+    long = np.array(NEW_HEAD / np.sqrt(matrix.value.size / strides[matrix].value.size))
+    for each in head if is_new or factor < 1 else ():
+        strides[each].assign(factor * long)
         if is_new:
             each.assign(np.zeros(()))
 
