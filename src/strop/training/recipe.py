@@ -24,7 +24,7 @@ RATE = 0.03
 BETAS = (0.8, 0.95)
 DECAY, WARMUP_STEPS = Decay("linear", warmup=0.1), 30
 # A filter counts as at least this part of its tensor's size, so one that is near zero may still come back.
-LEAST_FILTER = 0.5
+LEAST_FILTER = 0.2
 # The sizes that stand in for a weight's own, where that says nothing about how far it should move.
 BIAS, ALL_ZERO = 0.5, 0.03
 NEW_HEAD = 8  # over the root of its number of inputs
