@@ -223,9 +223,9 @@ class Builder(Code):
             x = self.shuffle(x, None, range(width)) if width < x.lanes else x
             self.lines.append(f"store {x}, {pointer}, align {x.dtype.itemsize}")
 
-    def prefetch(self, pointer: Pointer, *, write: bool = False, locality: int = 3) -> None:
+    def prefetch(self, pointer: Pointer) -> None:
         """Ask for a cache line. Any address is harmless."""
-        self.call("llvm.prefetch.p0", None, pointer, *(self.constant(each, INT32) for each in (write, locality, 1)))
+        self.call("llvm.prefetch.p0", None, pointer, *(self.constant(each, INT32) for each in (0, 3, 1)))
 
     # Control
 

@@ -208,6 +208,9 @@ class _Loops:
             totals = [
                 code.select(first, x, code.load(slot, schedule.lanes)) for x, slot in zip(totals, slots, strict=True)
             ]
+        if schedule.ahead:
+            with code.when(self.pass_number.equals(self.passes - 1)):
+                tile.prefetch(self.nest.needs(self.late), points)
         if keys:
             totals = self.reduce(place, self.reduced, totals, lambda inner, sums: self.accumulate(inner, keys, sums))
 
@@ -262,6 +265,7 @@ class _Loops:
         across = schedule.vector in self.reduced
         kept, reduced = tile.points(self.kept), tile.points(self.reduced)
         pairs = [(a, b) for a in kept for b in reduced] if schedule.sliding else [(a, b) for b in reduced for a in kept]
+        tile.prefetch(self.nest.needs([self.nest.terms[at].arguments[0] for at in self.reductions]), kept[:1])
         for result, step in pairs:
             point = tuple(a + b for a, b in zip(result, step, strict=True))
             for at in self.reductions:

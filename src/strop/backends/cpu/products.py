@@ -19,14 +19,18 @@ from strop.backends.cpu.schedule import (
     ceil_div,
     factors,
     full_lanes,
+    is_far,
     lanes_for,
+    next_tile,
     share_out,
 )
 from strop.backends.cpu.targets import Target
 from strop.compiler.steps import Access, Nest, Term
+from strop.graph.types import CACHE_LINE
 
 # A panel of this size is read at full speed from the second-level cache, beside the other operand.
 PANEL_BYTES = SCRATCH_BYTES // 2
+_COLUMN_DEPTH = 256
 
 
 class Tiling(NamedTuple):
@@ -137,12 +141,15 @@ def product_schedule(nest: Nest, tiling: Tiling, threads: int, paneled: bool) ->
     if nest.sizes[innermost] <= 5 and nest.sizes[innermost] * math.prod(tile) <= 160 * tiling.lanes:
         tile[innermost] = nest.sizes[innermost]
     panels = _depth(nest) * math.prod(nest.sizes[loop] for loop in (vector, *stack)) * itemsize
-    if not packs and panels <= PANEL_BYTES:
+    other = sum(factors(nest) or ()) - tiling.panel
+    # Walking down a column touches a cache line in every step, and such lines crowd into a few sets.
+    columns = abs(nest.accesses[other].strides[innermost]) * itemsize >= 4 * CACHE_LINE and is_far(nest, other)
+    if not packs and panels <= PANEL_BYTES and not (columns and _depth(nest) > _COLUMN_DEPTH):
         # All panels stay in cache, so each row of the other operand is read once and each result written in order.
         order = sorted([*rows, *stack, vector], key=lambda loop: (loop == vector, loop))
     else:
         order = [*stack, vector, *rows]
-        limit = PANEL_BYTES // (tile[vector] * itemsize)
+        limit = min(PANEL_BYTES // (tile[vector] * itemsize), _COLUMN_DEPTH if columns else PANEL_BYTES)
         if block_reduction(nest, tile, block, limit if packs or tiling.reuse(nest) > 1 else _depth(nest)):
             room = SCRATCH_BYTES // 2 // itemsize
             for loop in [vector, *rows[::-1], *stack]:
@@ -159,6 +166,7 @@ def product_schedule(nest: Nest, tiling: Tiling, threads: int, paneled: bool) ->
         tuple(order),
         packs=tiling.panel if packs else None,
         paneled=tiling.panel if paneled else None,
+        ahead=(*next_tile(nest, order, tile, vector), *[(other, 2 * CACHE_LINE // itemsize)] * columns),
     )
 
 

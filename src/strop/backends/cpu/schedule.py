@@ -16,6 +16,8 @@ from strop.compiler.steps import Mixing, Nest
 SCRATCH_BYTES = 512 << 10
 # A kernel of fewer cycles than this is not worth a barrier.
 SHARED_CYCLES = 2500
+import os
+FAR_BYTES = int(os.environ.get("FAR",256)) << 10
 
 
 class Schedule(NamedTuple):
@@ -26,9 +28,8 @@ class Schedule(NamedTuple):
     order: tuple[int, ...]  # the kept loops, outermost first
     sliding: bool = False  # finish each point's window before the next, so that few loads stay in registers
     packs: int | None = None  # the operand that is copied into a contiguous panel before it is used
-    paneled: int | None = (
-        None  # the operand that comes in panels already: contiguous within a tile, whatever its stride
-    )
+    paneled: int | None = None  # the operand that comes in panels: contiguous within a tile, whatever its stride
+    ahead: tuple[tuple[int, int], ...] = ()  # operands to prefetch, each with the distance in elements
 
     def blocks(self, nest: Nest, loop: int) -> int:
         return -(-nest.sizes[loop] // self.block[loop])
@@ -75,6 +76,24 @@ def factors(nest: Nest) -> tuple[int, int] | None:
     if not product.op.startswith(("multiply", "dot_")) or any(term.op != "load" for term in loads):
         return None
     return loads[0].detail, loads[1].detail
+
+
+def is_far(nest: Nest, operand: int) -> bool:
+    """Whether the operand is too large to be waiting in the nearer caches."""
+    access = nest.accesses[operand]
+    reach = sum((size - 1) * abs(stride) for size, stride in zip(nest.sizes, access.strides, strict=True))
+    return reach * access.dtype.itemsize > FAR_BYTES
+
+
+def next_tile(nest: Nest, order: Sequence[int], tile: Sequence[int], vector: int) -> list[tuple[int, int]]:
+    """How far on each large operand of the epilogue will be. It is used in bursts, which no prefetcher follows."""
+    moving = [loop for loop in order if loop != vector and nest.sizes[loop] > tile[loop]]
+    operands = {nest.terms[at].operand for at in nest.needs(nest.stages()[2])}
+    return [
+        (at, access.strides[moving[-1]] * tile[moving[-1]])
+        for at, access in enumerate(nest.accesses)
+        if moving and at in operands and access.strides[vector] == 1 and is_far(nest, at)
+    ]
 
 
 def share_out(nest: Nest, order: Sequence[int], tile: Sequence[int], block: list[int], threads: int) -> None:

@@ -13,7 +13,7 @@ from strop.backends.cpu.builder import Builder, Pointer, Reg
 from strop.backends.cpu.driver import report_fault
 from strop.backends.cpu.schedule import Schedule, crossing_loop
 from strop.compiler.steps import Nest, Term
-from strop.graph.types import INT32, INT64, replace_axis
+from strop.graph.types import CACHE_LINE, INT32, INT64, replace_axis
 
 # A position inside a tile, along each loop.
 Point = tuple[int, ...]
@@ -93,6 +93,16 @@ class Tile:
                 pointer = self.code.offset(self.pointers[operand], offset)
                 self.loaded[key] = self.code.load(pointer, self.lanes, self.width(point), stride)
         return self.loaded[key]
+
+    def prefetch(self, terms: Sequence[int], points: Sequence[Point]) -> None:
+        """Ask for the lines that these terms will need further on, as the schedule says."""
+        ahead, lines = dict(self.schedule.ahead), {}
+        for term in (self.nest.terms[at] for at in terms):
+            if term.operand in ahead:
+                for offset in (self.locate(term.operand, point)[0] + ahead[term.operand] for point in points):
+                    lines[term.operand, offset * term.dtype.itemsize // CACHE_LINE] = offset
+        for (operand, _), offset in lines.items():
+            self.code.prefetch(self.code.offset(self.pointers[operand], offset))
 
     def transposed(self, operand: int, corner: int, stride: int, rows: int, columns: int) -> list[Reg]:
         """The columns of a block whose rows are contiguous: log2(lanes) rounds of interleaving pairs of rows."""

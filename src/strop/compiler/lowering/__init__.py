@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from strop.compiler.lowering import narrow, windows, winograd
 from strop.compiler.lowering.primitives import Methods
+from strop.compiler.lowering.recurrent import sums_afterwards
 from strop.graph import ops
 from strop.graph.composites import Composite
 from strop.graph.control import Cond, While
@@ -38,6 +39,8 @@ def _lower_node(node: Node, operands: Values, graph: Graph, methods: Methods) ->
             return lower(Graph(operands, [primitive.decompose(*operands)]), methods).outputs
         case Scan(length=0):
             return [*operands[: primitive.carried], *map(ops.zeros_like, node.outputs[primitive.carried :])]
+        case Scan() if later := sums_afterwards(primitive, operands):
+            return lower(Graph(operands, later), methods).outputs
         case Scan() | While():
             return dataclasses.replace(primitive, body=lower(primitive.body, methods)).apply(*operands)
         case Cond(then, otherwise):
@@ -52,6 +55,8 @@ def _lower_node(node: Node, operands: Values, graph: Graph, methods: Methods) ->
             if any(each.size == 0 for each in operands):
                 return ops.zeros_like(result)
             a, b = operands
+            if isinstance(primitive, ConvTranspose) and (apart := windows.by_phases(primitive, a, b)):
+                return lower(Graph(operands, [apart]), methods).outputs
             quicker = narrow.product(primitive, a, b, methods) or winograd.product(primitive, a, b, methods)
             return quicker or windows.direct(primitive, a, b)
         case Pool():

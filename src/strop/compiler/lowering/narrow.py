@@ -119,6 +119,8 @@ def requantize(node: Node, graph: Graph, total: Value, multiplier: Value, shift:
     if total.dtype != INT32 or shift.known is None or shift.known.min() < 31:
         return None
     high, bits = RoundedHigh()(total, ops.broadcast_to(multiplier, total.shape)), shift.known - 31
+    if multiplier.scalar == 1 << 30:  # a power of two, as one operand of every addition has
+        high = total - ops.shift_right(total, 1)
     if not _loses_negatives(node.outputs[0], graph):
         return divide_by_power_of_two(high, ops.constant(bits, INT32))
     return ops.shift_right(high + ((1 << bits.astype(np.int64)) >> 1), bits)

@@ -22,6 +22,9 @@ from strop.graph.window import Conv, ConvFilterGradient, ConvTranspose, Pool, Wi
 
 Product = MatMul | Conv | ConvTranspose | ConvFilterGradient
 
+# Phases that are computed apart leave their epilogue to a pass of its own, which costs about this many products.
+_WORTH_A_PASS = 48
+
 
 def direct(primitive: Product, a: Value, b: Value, dot: str = "multiply") -> Value:
     """The product, one multiplication at a time. A matrix product or a convolution may be of words, with a `dot`."""
@@ -46,6 +49,28 @@ def as_conv(adjoint: ConvTranspose, y: Value, filters: Value) -> tuple[Conv, Val
         return None
     flipped = ops.moveaxis(filters[(slice(None, None, -1),) * len(reaches)], -1, -2)
     return Conv(Window(window.size, window.strides, window.dilations, padding)), y, flipped
+
+
+def by_phases(adjoint: ConvTranspose, y: Value, filters: Value) -> Value | None:
+    """A strided adjoint as a small convolution for each phase, where one for all would mostly multiply by zeros."""
+    window, phases = adjoint.window, _Phases(adjoint.window, adjoint.space)
+    wasted = math.prod(phases.taps.values()) - math.prod(window.size) / math.prod(window.strides)
+    if wasted * y.shape[-1] / adjoint.groups < _WORTH_A_PASS or max(window.dilations) > 1 or adjoint.groups > 1:
+        return None
+    parts, regions = [], []
+    for phase in np.ndindex(window.strides):
+        axes = list(zip(phase, window.strides, window.size, window.padding, adjoint.space, strict=True))
+        places = [range(at, length, stride) for at, stride, _, _, length in axes]
+        cells = [range((at + before) % stride, size, stride)[::-1] for at, stride, size, (before, _), _ in axes]
+        if all(places) and all(cells):
+            # The last of these cells belongs to the earliest window that covers a place.
+            firsts = [(at + before - each[0]) // stride for (at, stride, _, (before, _), _), each in zip(axes, cells, strict=True)]
+            seen = zip(firsts, places, cells, y.shape[1:-1], strict=True)
+            data = padded(y, [(-first, first + len(at) + len(taps) - 1 - n) for first, at, taps, n in seen])
+            taps = ops.moveaxis(ops.crop(filters, [*cells, *map(range, filters.shape[-2:])]), -1, -2)
+            parts.append(ops.conv(data, taps))
+            regions.append((range(y.shape[0]), *places, range(filters.shape[-2])))
+    return Assemble(adjoint.infer(y.type, filters.type).shape, tuple(regions))(*parts) if parts else None
 
 
 def pool(primitive: Pool, x: Value) -> Value:
