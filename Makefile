@@ -5,13 +5,20 @@ BIN := $(VENV)/bin
 # The peers weigh gigabytes, so they are kept apart.
 BENCH_VENV ?= .venv-bench
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test test-cpus lint bench clean
 
 demo: $(VENV)/.has-strop
 	$(BIN)/strop demo
 
 test: $(VENV)/.has-dev
 	$(BIN)/python -m pytest -n auto $(ARGS)
+
+# Cortex-A72 has plain NEON and Cortex-A76 dot products; Haswell has AVX2 and Nehalem SSE4. Needs Debian's qemu-user.
+CPUS ?= cortex-a72 cortex-a76 Haswell Nehalem
+test-cpus: $(VENV)/.has-dev
+	set -e; for cpu in $(CPUS); do \
+		PYTHON=$(BIN)/python scripts/emulate.sh $$cpu -q tests/backends/test_cases.py tests/backends/test_methods.py $(ARGS); \
+	done
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .

@@ -8,6 +8,7 @@ import pytest
 from click.testing import CliRunner
 
 from strop.cli import main
+from strop.formats.onnx.registry import find_rule
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -26,6 +27,11 @@ def example_files(tmp_path, monkeypatch):
 def test_python_examples(page):
     exec("\n".join(blocks(page, "python")), {})
     assert Path("tuned.onnx").exists()
+
+
+def test_contributing():
+    exec("\n".join(blocks("docs/contributing.md", "python")), {})
+    assert find_rule("example", "Squareplus", 1)
 
 
 def test_converting():

@@ -16,8 +16,8 @@ from strop.compiler.steps import Mixing, Nest
 SCRATCH_BYTES = 512 << 10
 # A kernel of fewer cycles than this is not worth a barrier.
 SHARED_CYCLES = 2500
-import os
-FAR_BYTES = int(os.environ.get("FAR",256)) << 10
+
+FAR_BYTES = 256 << 10
 
 
 class Schedule(NamedTuple):

@@ -64,7 +64,10 @@ def by_phases(adjoint: ConvTranspose, y: Value, filters: Value) -> Value | None:
         cells = [range((at + before) % stride, size, stride)[::-1] for at, stride, size, (before, _), _ in axes]
         if all(places) and all(cells):
             # The last of these cells belongs to the earliest window that covers a place.
-            firsts = [(at + before - each[0]) // stride for (at, stride, _, (before, _), _), each in zip(axes, cells, strict=True)]
+            firsts = [
+                (at + before - each[0]) // stride
+                for (at, stride, _, (before, _), _), each in zip(axes, cells, strict=True)
+            ]
             seen = zip(firsts, places, cells, y.shape[1:-1], strict=True)
             data = padded(y, [(-first, first + len(at) + len(taps) - 1 - n) for first, at, taps, n in seen])
             taps = ops.moveaxis(ops.crop(filters, [*cells, *map(range, filters.shape[-2:])]), -1, -2)
