@@ -21,7 +21,7 @@ from served_models import W, X, dense, eventually, server_for
 from strop import StropError, TensorsInfo
 from strop.serving import Client, GraphClient, InferenceRequest, Limits, Server, ServingError, Status
 from strop.serving.protos import MESSAGES, SERVICE
-from strop.serving.served import Endpoint
+from strop.serving.served import Delegate
 
 TOKEN, LIMIT, INFER = "a-token-for-these-tests", 100_000, "/v2/models/dense/infer"
 GOOD = {"name": "x", "datatype": "FP32", "shape": [2, 4], "data": X.tolist()}
@@ -214,19 +214,9 @@ def test_the_application_can_be_mounted(tmp_path):
     assert (sent[0]["status"], json.loads(sent[1]["body"])["name"]) == (200, "dense")
 
 
-class Slow(Endpoint):
-    def __init__(self):
-        super().__init__(*[TensorsInfo([("x", "float32", X.shape)])] * 2)
-        self.answers = []
-
-    def infer(self, arrays, parameters, patience=None):
-        self.answers.append(answer := Future())
-        answer.set_running_or_notify_cancel()
-        return answer
-
-
 def test_stopping_finishes_the_requests_under_way(tmp_path):
-    slow, never = Slow(), threading.Event()
+    answers, never, info = [], threading.Event(), TensorsInfo([("x", "float32", X.shape)])
+    slow = Delegate(info, info, lambda _: answers.append(answer := Future()) or answer)
     with server_for(tmp_path, {}) as server, ThreadPoolExecutor(3) as pool, ExitStack() as stack:
         server.registry.register("slow", slow)
         channel = stack.enter_context(grpc.insecure_channel(f"127.0.0.1:{server.grpc_port}"))
@@ -234,10 +224,10 @@ def test_stopping_finishes_the_requests_under_way(tmp_path):
         idle = channel.stream_stream(f"/{SERVICE}/ModelStreamInfer")(iter(never.wait, True))
         clients = [stack.enter_context(Client(url)) for url in (server.http_url, server.grpc_url)]
         calls = [pool.submit(client.infer, "slow", X) for client in clients]
-        eventually(lambda: len(slow.answers) == 2)
+        eventually(lambda: len(answers) == 2)
         stopped = pool.submit(server.stop, 600)
         eventually(lambda: not any(client.ready() for client in clients))
-        for answer in slow.answers:
+        for answer in answers:
             answer.set_result([X])
         assert all(np.array_equal(call.result()[0], X) for call in calls)
         stopped.result(60)

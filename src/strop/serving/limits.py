@@ -29,7 +29,6 @@ class Rationed:
     """Stands for a backend, with a limit on how often it compiles. A minute's ration may be used at once."""
 
     def __init__(self, backend: Backend, per_minute: int) -> None:
-        self.config = backend.config
         self._backend, self._per_minute = backend, per_minute
         self._earned_by = time.monotonic() - 60  # when all that has been used is paid for
 

@@ -8,6 +8,7 @@ import os
 import threading
 import weakref
 from collections import Counter
+from collections.abc import Iterable
 from typing import Any, TypeAlias
 
 from strop.errors import StropError
@@ -16,10 +17,12 @@ from strop.runtime.model import Model, load
 from strop.runtime.settings import require_count
 from strop.serving.errors import ServingError, Status
 from strop.serving.limits import Limits
-from strop.serving.runner import Workers
+from strop.serving.runner import Runner, Workers
 from strop.serving.served import Endpoint, ServedModel
 
 Source: TypeAlias = str | os.PathLike[str] | ModelFile | Model | Endpoint
+
+_PATIENCE = 60  # seconds; a model that is held for longer is left to Python's own collections
 
 
 class Registry:
@@ -92,12 +95,13 @@ class Registry:
             new.name, new.version = name, str(self._registered[name])
             self._give_id(name)
             self._models[name] = (*old, new)[-self._kept :]
+            _retire((*old, new)[: -self._kept])
             return new.version
 
     def forget(self, name: str) -> None:
         """Drop every version. Requests that are under way finish, and an unknown name is no error."""
         with self._changing:
-            self._models.pop(name, None)
+            _retire(self._models.pop(name, ()))
 
     def close(self) -> None:
         """Wait for the runs that are under way, and drop every model."""
@@ -108,7 +112,6 @@ class Registry:
     def _warmed(self, source: str | os.PathLike[str] | ModelFile | Model, old: Endpoint | None) -> ServedModel:
         model = source if isinstance(source, Model) else load(source, **self._loading)
         served = ServedModel(model, self.limits, self._workers)
-        weakref.finalize(served, _collect_soon).atexit = False
         served.warm(old)
         return served
 
@@ -121,8 +124,20 @@ class Registry:
             self._names[next(n for n in itertools.count() if n not in self._names)] = name
 
 
-def _collect_soon() -> None:
+def _retire(models: Iterable[Endpoint]) -> None:
+    for each in models:
+        if isinstance(each, ServedModel):
+            _collect(weakref.ref(each.runner), 0.1)
+
+
+def _collect(runner: weakref.ref[Runner], delay: float) -> None:
     """Graphs have cycles, so a model's weights would outlast its last request until the next full collection."""
-    timer = threading.Timer(0.1, gc.collect)
+
+    def collect() -> None:
+        gc.collect()
+        if runner() is not None and delay < _PATIENCE:
+            _collect(runner, 2 * delay)
+
+    timer = threading.Timer(delay, collect)
     timer.daemon = True
     timer.start()

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar, cast
 
 import numpy as np
 
+from strop.compiler.backend import Backend
 from strop.errors import ShapeError
 from strop.formats.base import ContentsNeeded, ModelFile
 from strop.graph.types import Array, Shape
@@ -50,17 +51,31 @@ class Endpoint(ABC):
         """The outputs. If they may take longer than `patience` seconds, a future of them, at once."""
 
 
+class Delegate(Endpoint):
+    """Hands each request's inputs to a function, which must return a future at once."""
+
+    def __init__(
+        self, inputs: TensorsInfo, outputs: TensorsInfo, take: Callable[[Sequence[Array]], Future[list[Array]]]
+    ) -> None:
+        super().__init__(inputs, outputs)
+        self._take = take
+
+    def infer(self, arrays: Sequence[Array], parameters: Mapping[str, Any], patience: float = math.inf) -> Answer:
+        return self._take(arrays)
+
+
 class ServedModel(Endpoint):
     """It has programs of its own and never uses the `Model`'s state, so no client can see another's."""
 
     def __init__(self, model: Model, limits: Limits, workers: Workers) -> None:
         self.file: ModelFile = model.network.file
-        self.backend = Rationed(model.network.backend, limits.compilations)
+        ration = Rationed(model.network.backend, limits.compilations)
+        self.backend = cast(Backend, ration)
         self._network = network = Network(self.file, self.backend)
         super().__init__(network.inputs, network.outputs)
         self.platform = f"strop_{self.file.path.suffix.lower().lstrip('.') or 'nnpackage'}"
         self.labels = model.labels
-        self.runner = Runner(network, self.backend, limits, self.statistics, workers)
+        self.runner = Runner(network, ration, limits, self.statistics, workers)
         first = self.file.first_state(everything=False)
         self._sequences = Sequences(network, first, limits) if first else None
 

@@ -105,13 +105,15 @@ class Rpc:
             self._channel = grpc.insecure_channel(address, options)
 
     def call(self, path: str, message: bytes) -> bytes:
-        method: Any = self._channel.unary_unary(path)
         try:
+            method: Any = self._channel.unary_unary(path)
             reply: bytes = method(message, self._target.timeout, tuple(self._target.headers.items()))
         except grpc.RpcError as error:
             code = error.code().name
             status = Status.__members__.get(code, Status.TOO_MANY if code == "RESOURCE_EXHAUSTED" else Status.INTERNAL)
             raise ServingError(error.details() or code, status) from None
+        except ValueError as error:
+            raise ServingError(f"Cannot call {self._target.url}: {error}", Status.UNAVAILABLE) from error
         return reply
 
     def close(self) -> None:

@@ -71,7 +71,7 @@ class QueryServerSource(Element):
 
         if not any(isinstance(each, QueryServerSink) and each.id == self.id for each in self.runner.elements):
             raise StropError(f"There is no tensor_query_serversink with id={self.id} to answer its clients.")
-        tls = self.certificate and (self.certificate, self.key or self.certificate)
+        tls = (self.certificate, self.key or self.certificate) if self.certificate else None
         self._server = server = Server(
             host=self.host,
             http_port=self.http_port,
