@@ -1,5 +1,6 @@
 """What a worker process is asked to run, and with which library."""
 
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,6 +17,7 @@ class Side:
     runner: str  # A module of `benchmarks.runners`.
     options: Mapping[str, Any] = field(default_factory=dict)  # Keywords for that module's functions.
     environment: Mapping[str, str] = field(default_factory=dict)
+    python: str = sys.executable
 
     @property
     def is_peer(self) -> bool:

@@ -4,7 +4,6 @@ import os
 import pickle
 import statistics
 import subprocess
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -44,7 +43,7 @@ def launch(side: Side, job: Training | Inference, cache: str) -> Iterator[Proces
     """A fresh process that has loaded the job and run it once. It keeps any code that it compiles under `cache`."""
     caches = {"STROP_CACHE": f"{cache}/{side.name}", "TORCHINDUCTOR_CACHE_DIR": f"{cache}/{side.name}"}
     environment = {**os.environ, **caches, **side.environment}
-    command = [sys.executable, "-m", "benchmarks.worker"]
+    command = [side.python, "-m", "benchmarks.worker"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, cwd=ROOT, env=environment) as child:
         process = Process(side, child)
         process.first_result, process.startup_seconds = process.ask("start", side, job)

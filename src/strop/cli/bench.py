@@ -9,6 +9,7 @@ import click
 
 import strop
 from strop.cli import options
+from strop.system.destinations import require_destination
 
 
 @click.command()
@@ -18,6 +19,7 @@ from strop.cli import options
 @options.shapes
 @click.option("--seconds", type=click.FloatRange(0, 3600), default=1.0, show_default=True, help="How long to time for.")
 @click.option("--top", type=options.COUNT, default=20, show_default=True, help="How many kernels to list.")
+@click.option("--trace", type=options.FILE, help="Write a Chrome trace here, with a lane for each backend.")
 @options.loading
 @options.as_json
 def bench(
@@ -27,6 +29,7 @@ def bench(
     shapes: dict[str, list[int]],
     seconds: float,
     top: int,
+    trace: Path | None,
     as_json: bool,
     **loading: Any,
 ) -> None:
@@ -34,7 +37,10 @@ def bench(
     from strop.cli import display
     from strop.training.bench import bench as measure
 
-    report = measure(strop.load(model_path, **loading), train, batch_size or (32 if train else 1), shapes, seconds)
+    if trace:
+        require_destination(trace)
+    samples = batch_size or (32 if train else 1)
+    report = measure(strop.load(model_path, **loading), train, samples, shapes, seconds, trace)
     display.report(report, partial(_as_text, top), as_json)
 
 

@@ -29,18 +29,35 @@ def main() -> None:
 
 
 @main.command()
-@options.model
+@click.argument("model_path", metavar="[MODEL]", type=options.FILE, required=False)
+@click.option("--backends", "lists_backends", is_flag=True, help="List the backends, and why any is not usable here.")
+@click.option("--graph", is_flag=True, help="Print the placed graph, for Graphviz: strop inspect ... | dot -Tsvg")
 @options.train
 @options.batch_size
 @options.weights
 @options.loading
 @options.as_json
-def inspect(model_path: Path, train: str | list[str] | None, batch_size: int, as_json: bool, **loading: Any) -> None:
+def inspect(
+    model_path: Path | None,
+    lists_backends: bool,
+    graph: bool,
+    train: str | list[str] | None,
+    batch_size: int,
+    as_json: bool,
+    **loading: Any,
+) -> None:
     """Show the tensors and layers of MODEL, and a training step's memory."""
-    from strop.cli import display
+    from strop.cli import backends, display
     from strop.training.summary import summarise
 
-    display.report(summarise(strop.load(model_path, **loading), train, batch_size), display.summary, as_json)
+    if lists_backends == (model_path is not None):
+        raise click.UsageError("Give either MODEL or --backends. To choose a model's backend, use --backend.")
+    if model_path is None:
+        backends.list_backends(as_json)
+    elif graph:
+        backends.draw(strop.load(model_path, **loading), as_json)
+    else:
+        display.report(summarise(strop.load(model_path, **loading), train, batch_size), display.summary, as_json)
 
 
 @main.command()

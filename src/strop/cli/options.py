@@ -25,6 +25,18 @@ def _labels(_context: click.Context, _option: click.Parameter, value: str | None
     return parse_labels(value)
 
 
+def _placement(_context: click.Context, _option: click.Parameter, values: tuple[str, ...]) -> object:
+    if values in ((), ("auto",)):
+        return next(iter(values), None)
+    rules: dict[str | int, str] = {}
+    for value in values:
+        nodes, _, backend = (part.strip() for part in value.rpartition("="))
+        if not nodes:
+            raise click.BadParameter(f"{value!r} is not like Conv=opencl. `auto` must stand alone.")
+        rules[int(nodes) if nodes.isdecimal() and len(nodes) < 10 else nodes] = backend
+    return rules
+
+
 def _shapes(_context: click.Context, _option: click.Parameter, values: tuple[str, ...]) -> dict[str, list[int]]:
     shapes = {}
     for value in values:
@@ -76,6 +88,20 @@ def loading(command: Command) -> Command:
     """The keywords of `strop.load`."""
     precision = click.option("--precision", default="auto", show_default=True, help="auto, float32 or bfloat16.")
     backends = click.option(
-        "--backend", "backends", multiple=True, default=["cpu"], show_default=True, help="cpu or reference."
+        "--backend",
+        "backends",
+        metavar="NAME",
+        multiple=True,
+        callback=lambda _context, _option, names: names or None,
+        help="One of those in `strop inspect --backends`; repeat it, in order of preference.  [default: cpu]",
     )
-    return threads(precision(backends(command)))
+    placement = click.option(
+        "--place",
+        "placement",
+        metavar="NODES=BACKEND",
+        multiple=True,
+        callback=_placement,
+        help="Put an operator, a pattern on names or a node's index on a backend; repeat it for several. Or `auto`.",
+    )
+    executor = click.option("--executor", metavar="NAME", help="linear or dataflow.  [default: linear]")
+    return threads(precision(backends(placement(executor(command)))))

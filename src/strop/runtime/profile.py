@@ -5,6 +5,7 @@ from __future__ import annotations
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from strop.graph import ops
 from strop.graph.core import Value, trace
 from strop.graph.types import FLOAT32, Array, type_of
 from strop.runtime.network import Network
+from strop.runtime.tracing import write_trace
 
 
 class Limits(NamedTuple):
@@ -43,11 +45,18 @@ def example_inputs(network: Network, shapes: Sequence[Sequence[int]]) -> list[Ar
 
 
 def profile(
-    call: Callable[[], object], program: Executable, arrays: Sequence[Array], backend: Backend, seconds: float
+    call: Callable[[], object],
+    program: Executable,
+    arrays: Sequence[Array],
+    backend: Backend,
+    seconds: float,
+    trace: Path | None = None,
 ) -> dict[str, Any]:
     """Plain data. `call` is the user's own call, and runs `program` on `arrays`."""
     each = statistics.median(_durations(call, seconds / 2))
     costs = program.profile(*arrays, runs=max(2, int(seconds / 2 / each)))
+    if trace:
+        write_trace(trace, costs, backend.config.id)
     limits, total = measure_limits(backend), sum(cost.seconds for cost in costs)
     kernels = [
         {

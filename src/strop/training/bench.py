@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,7 +17,12 @@ from strop.training.trainer import Trainer
 
 
 def bench(
-    model: Model, train: str | Sequence[str] | None, samples: int, shapes: Mapping[str, Sequence[int]], seconds: float
+    model: Model,
+    train: str | Sequence[str] | None,
+    samples: int,
+    shapes: Mapping[str, Sequence[int]],
+    seconds: float,
+    trace: Path | None = None,
 ) -> dict[str, Any]:
     """`shapes` fixes those of inputs, by name. Steps have a learning rate of zero, so the model stays as it is."""
     network = model.network
@@ -26,7 +33,7 @@ def bench(
     about = {"task": "inference" if train is None else "training step", "shapes": [list(x.shape) for x in arrays]}
     if train is None:
         program = network.program(tuple(x.shape for x in arrays))
-        return about | profile(lambda: model(*arrays), program, arrays, network.backend, seconds)
+        return about | profile(lambda: model(*arrays), program, arrays, network.backend, seconds, trace)
 
     output = next(iter(model.run(dict(zip(model.inputs.names, arrays, strict=True))).values()))
     classifies = output.ndim == 2 and output.shape[1] > 1
@@ -35,4 +42,5 @@ def bench(
     operands = trainer.learner.arrays(arrays, [target])
     program = trainer.learner.program(operands, training=True)
     operands.append(np.array(trainer.optimizer.coefficients(0, 1), FLOAT32))
-    return about | profile(lambda: trainer.step(tuple(arrays), target), program, operands, network.backend, seconds)
+    step = partial(trainer.step, tuple(arrays), target)
+    return about | profile(step, program, operands, network.backend, seconds, trace)
