@@ -4,8 +4,11 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # The peers weigh gigabytes, so they are kept apart.
 BENCH_VENV ?= .venv-bench
+# Flower and Ray pin packages that the other tests use.
+FLEET_VENV ?= .venv-fleet
+COMMA := ,
 
-.PHONY: demo test test-cpus lint bench clean
+.PHONY: demo test test-fleet test-cpus lint bench clean
 
 demo: $(VENV)/.has-strop
 	$(BIN)/strop demo
@@ -20,6 +23,9 @@ test-cpus: $(VENV)/.has-dev
 		PYTHON=$(BIN)/python scripts/emulate.sh $$cpu -q tests/backends/test_cases.py tests/backends/test_methods.py $(ARGS); \
 	done
 
+test-fleet: $(FLEET_VENV)/.has-fleet
+	scripts/offline.sh $(FLEET_VENV)/bin/python -m pytest tests/fleet $(ARGS)
+
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -30,11 +36,11 @@ bench: $(BENCH_VENV)/.has-bench
 	$(BENCH_VENV)/bin/python -m benchmarks $(ARGS)
 
 clean:
-	rm -rf .venv .venv-bench build dist
+	rm -rf .venv .venv-bench .venv-fleet build dist
 
 define install
 	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet --disable-pip-version-check --editable '$(1)'
+	$(@D)/bin/pip install --quiet --disable-pip-version-check --editable '$(1)' $(2)
 	touch $@
 endef
 
@@ -43,6 +49,9 @@ $(VENV)/.has-strop: pyproject.toml
 
 $(VENV)/.has-dev: pyproject.toml
 	$(call install,.[dev])
+
+$(FLEET_VENV)/.has-fleet: pyproject.toml
+	$(call install,.[flower$(COMMA)ray],onnxruntime pytest)
 
 $(BENCH_VENV)/.has-bench: pyproject.toml
 	$(call install,.[bench])

@@ -21,6 +21,7 @@ class LiveBatch(Batch):
     """Its importer gives `live.graph`. Each sample's random key travels with it, so masks do not depend on a split."""
 
     live: Live
+    first: int = 0  # where it starts, if it is a share of a larger batch
 
     @cached_property
     def _whole(self) -> FreeBatch:
@@ -54,7 +55,8 @@ class LiveBatch(Batch):
 
         step, shapes = self.live.step.value, [each.shape for each in self._whole.types[len(inputs) + 1 :]]
         labels = [_one_hot(extras[at], shape) for at, shape in zip(self.live.labelled, shapes, strict=True)]
-        results = self._whole.map(piece, [*inputs, noise.sample_keys(step, self.samples), *labels], extras, split)
+        keys = noise.sample_keys(step, self.first + self.samples)[self.first :]
+        results = self._whole.map(piece, [*inputs, keys, *labels], extras, split)
         return results._replace(carried=[*results.carried, step + 1])
 
 

@@ -42,6 +42,7 @@ def within_budget(
     backend: Backend,
     budget: int | None,
     spare: int,
+    backward: bool = True,
 ) -> Program:
     """The quickest program that fits, with `spare` bytes left for the caller.
 
@@ -50,7 +51,7 @@ def within_budget(
     best: tuple[int, Program] | None = None
     for approach in _approaches(splits):
         program = build(approach)
-        if approach.segments > 1 and not program.updated:
+        if approach.segments > 1 and not backward:
             break  # there is no way back to recompute on
         limit, taken = _limits(backend, budget, spare)
         program = dataclasses.replace(program, room=limit - taken)

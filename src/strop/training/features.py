@@ -59,7 +59,7 @@ class Trunk:
     def of(learner: Learner, arrays: Sequence[Array], loader: Loader) -> Trunk | None:
         """The frozen start of the model, if keeping its results pays. `arrays` is a batch of `loader`."""
         plan = learner.prepare(arrays)
-        if learner.network.file.live:
+        if learner.network.file.live or learner.delegate:
             return None
         with building:
             problem = learner.problem(arrays, plan.network)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from strop.compiler.backend import Executable
+from strop.formats.common.halves import as_saved
 from strop.formats.quantized import Grid
 from strop.graph.core import Variable
 from strop.graph.types import FLOAT32, INT64, Array
@@ -25,6 +27,10 @@ from strop.training.step import OptimizerState, Problem
 
 if TYPE_CHECKING:
     from strop.training.features import Part
+
+
+# Stands in for `Learner.program`, so that other processes can do a batch's work.
+Delegate: TypeAlias = Callable[["Learner", Sequence[Array], bool], Executable]
 
 
 class Plan(NamedTuple):
@@ -51,6 +57,7 @@ class Learner:
         self.network, self.objective, self.state, self.own_recipe = network, objective, state, own_recipe
         self._selection, self._memory_budget, self._file = selection, memory_budget, network.file
         self.plan: Plan | None = None
+        self.delegate: Delegate | None = None
         self.origins: set[str] = set()  # digests of the weights that its checkpointed runs began from
         self._programs: Cache[Executable] = Cache(PROGRAMS_KEPT)
         self._merge = self._merge_adapters  # one object, so that it can be recognised
@@ -61,6 +68,8 @@ class Learner:
     def program(self, arrays: Sequence[Array], training: bool, tail: Part | None = None) -> Executable:
         if training and self.plan is None:
             self.prepare(arrays)
+        if self.delegate:
+            return self.delegate(self, arrays, training)
         key = (training, self.plan is None, tail, *[(array.shape, array.dtype) for array in arrays])
         return self._programs.get(key, self._compile, arrays, training, tail)
 
@@ -145,7 +154,7 @@ class Learner:
         live = (*self._file.live.updated, self._file.live.step) if self._file.live else ()
         return {each.name: each for each in (*self.plan.trained, *live)} | scales
 
-    def restore(self, snapshot: Snapshot) -> None:
+    def restore(self, snapshot: Snapshot | Mapping[Variable, Array]) -> None:
         self.claim_weights()
         for variable, array in snapshot.items():
             variable.assign(array)
@@ -174,7 +183,8 @@ class Learner:
             network = self.plan.network
         elif self.plan and (adapters := self.plan.adapters):
             network = Network(self._file, backend, lambda types: adapters.apply(self.network.graph(types)))
-        return backend.compile(self.problem(arrays, network, tail).evaluation())
+        program = self.problem(arrays, network, tail).evaluation()
+        return backend.compile(replace(program, graph=as_saved(program.graph, self._file.halves)))
 
 
 def as_target(value: Any, name: str) -> Array:

@@ -124,7 +124,7 @@ class Problem:
         spare = BATCHES_AHEAD * sum(x.nbytes for x in self.batch.types)
         spare += max((x.value.type.nbytes for x in weights), default=0)
         splits = self.batch.splits(self.backend.threads, weights)
-        return within_budget(build, splits, self.backend, self.memory_budget, spare)
+        return within_budget(build, splits, self.backend, self.memory_budget, spare, bool(weights))
 
     def by_sample(self) -> Program:
         """Each sample's own first loss. If that gives it one class: also the output, and its log-probabilities."""
@@ -148,8 +148,37 @@ class Problem:
         return self._within_budget(partial(self._step, weights, state), weights)
 
     def _step(self, weights: Sequence[Variable], state: OptimizerState, approach: Approach) -> Program:
+        return self._updating([*self._inputs, *self._targets], weights, state, *self._totals(weights, approach))
+
+    def divisors(self) -> Program:
+        """From the targets, the vector that `gradients` needs for each share of this batch."""
+        return Program(Graph(self._targets, [ops.stack(self.objective.divisors(self._scores, self._rows))]))
+
+    def gradients(self, weights: Sequence[Variable]) -> Program:
+        """A step's first half, on a share of a batch whose `divisors` are its last input.
+
+        It gives the totals and the gradients, which add up over the shares, and then the model's new states.
+        """
+        whole = Input(self.divisors().graph.outputs[0].type)()
+
+        def build(approach: Approach) -> Program:
+            totals, gradients, states = self._totals(weights, approach, [whole[at] for at in range(whole.size)])
+            return Program(Graph([*self._inputs, *self._targets, whole], [ops.stack(totals), *gradients, *states]))
+
+        return self._within_budget(build, weights)
+
+    def update(self, weights: Sequence[Variable], state: OptimizerState) -> Program:
+        """A step's second half. It takes what `gradients` gives, and the optimizer's coefficients."""
+        vector = Input(TensorType(FLOAT32, (1 + 2 * self.divisors().graph.outputs[0].size,)))()
+        gradients, states = ([Input(x.value.type)() for x in group] for group in (weights, self.batch.updated))
+        totals = [vector[at] for at in range(vector.size)]
+        return self._updating([vector, *gradients, *states], weights, state, totals, gradients, states)
+
+    def _updating(
+        self, inputs: Sequence[Value], weights: Sequence[Variable], state: OptimizerState, *results: Sequence[Value]
+    ) -> Program:
         coefficients = Input(TensorType(FLOAT32, (len(state.optimizer.coefficients(0, 1)),)))()
-        (loss, *totals), gradients, states = self._totals(weights, approach)
+        (loss, *totals), gradients, states = results
         updates: dict[Variable, Value] = {}
         with origin("optimizer"):
             squares = sum((ops.sum(g * g).astype(FLOAT32) for g in gradients), ops.constant(0.0))
@@ -163,11 +192,16 @@ class Problem:
                 for variable, value in state.updates(weight, gradient, coefficients).items():
                     updates[variable] = ops.where(finite, value, variable.value)
         vector = ops.stack([ops.where(finite, loss, math.nan), *totals])
-        graph = Graph([*self._inputs, *self._targets, coefficients], [vector, *updates.values()])
+        graph = Graph([*inputs, coefficients], [vector, *updates.values()])
         return Program(graph, tuple(updates))
 
-    def _totals(self, weights: Sequence[Variable], approach: Approach) -> tuple[Sequence[Value], ...]:
-        """The whole batch's totals, gradients and new states. Each piece goes forward and straight back."""
+    def _totals(
+        self, weights: Sequence[Variable], approach: Approach, whole: Sequence[Value] = ()
+    ) -> tuple[Sequence[Value], ...]:
+        """The batch's totals, gradients and new states. Each piece goes forward and straight back.
+
+        If it is a share of a larger batch, `whole` is that one's divisors.
+        """
         objective = self.objective
         with origin("loss"):
             divisors = objective.divisors(self._scores, self._rows)
@@ -175,7 +209,7 @@ class Problem:
         def piece(outputs: Values, targets: Sequence[Value]) -> Results[Value]:
             with origin("loss"):
                 sums = objective.sums(outputs, targets)
-                share = objective.loss(sums, divisors)
+                share = objective.loss(sums, whole or divisors)
             values, gradients = in_segments(approach.segments, share, [weight.value for weight in weights], *sums)
             return Results(summed=[*values[1:], *gradients])
 
@@ -184,7 +218,7 @@ class Problem:
         with origin("loss"):
             for penalty in penalties(objective.treatments):  # in the first sum, so that means over batches have it
                 sums[0] = sums[0] + penalty * divisors[0] / objective.terms[0].weight
-            return [objective.loss(sums, divisors), *sums, *divisors], gradients, states
+            return [objective.loss(sums, whole or divisors), *sums, *divisors], gradients, states
 
 
 def target_axis(name: str, target: Array, output_axis: int, samples: int) -> int:

@@ -26,7 +26,7 @@ from strop.training.budget import parse_budget
 from strop.training.faults import refuse
 from strop.training.features import Feed
 from strop.training.fitting import Callback, History, Listener
-from strop.training.learner import Learner
+from strop.training.learner import Delegate, Learner
 from strop.training.losses import Options
 from strop.training.objective import LossSetting, Metrics, Objective
 from strop.training.optimizers import Adam, Optimizer
@@ -87,6 +87,8 @@ class Trainer:
         self._selection = Selection(declared.train if train is None else train, model.weights, frozen)
         self._input_names = model.inputs.names
         self.targets = Objective(loss, model.outputs.names).names  # the outputs that have a loss
+        self.train = train
+        self.delegate: Delegate | None = None
         self._learner: Learner | None = None
         self._totals: list[float] = []
 
@@ -110,6 +112,7 @@ class Trainer:
             learned = None if self._names_optimizer or self._own_recipe else declared.learned
             state = OptimizerState(self.optimizer, self._clip_norm, objective.treatments, learned)
             self._learner = Learner(network, objective, self._selection, state, self._own_recipe, self.memory_budget)
+        self._learner.delegate = self.delegate
         return self._learner
 
     def step(self, x: Any, y: Any) -> float:
