@@ -1,6 +1,6 @@
 """What a pipeline costs: for each frame, on a video, and in memory.
 
-python -m benchmarks.pipelines overhead | video | memory
+python -m benchmarks.pipelines overhead | video | sliced | memory
 """
 
 import argparse
@@ -69,7 +69,7 @@ def overhead(folder: Path, frames: int = 50_000) -> None:
         print(f"{name}: {statistics.median(costs):.1f} µs a frame beyond the model (target: under 25)")
 
 
-def make_video(path: Path, frames: int) -> None:
+def make_video(path: Path, frames: int, slices: int) -> None:
     """A photograph that pans, with a camera's noise, at a camera's bit rate."""
     import av
     from PIL import Image
@@ -77,7 +77,8 @@ def make_video(path: Path, frames: int) -> None:
     photograph = np.asarray(Image.open(MODELS / "cats_and_dogs.jpg").convert("RGB").resize((1280 + 2 * frames, 900)))
     noise = np.random.default_rng(0).integers(0, 6, (720 + frames, 1280, 3), np.uint8)
     with av.open(path, "w") as container:
-        stream = container.add_stream("h264", 30, {"preset": "veryfast"})
+        stream = container.add_stream("h264", 30, {"preset": "veryfast", "slices": str(slices)})
+        stream.codec_context.thread_type = "FRAME"
         stream.codec_context.width, stream.codec_context.height, stream.codec_context.bit_rate = 1280, 720, 4_000_000
         for at in range(frames):
             pixels = photograph[at // 2 :][:720, 2 * at :][:, :1280].clip(0, 250) + noise[at:][:720]
@@ -104,11 +105,11 @@ def loop(video: Path, interpreter, tuned: bool) -> list:
     return results
 
 
-def video(folder: Path, frames: int = 240) -> None:
+def video(folder: Path, frames: int = 120, slices: int = 1) -> None:
     """Rounds are interleaved, and every model is loaded and warm before its clock starts."""
     from ai_edge_litert.interpreter import Interpreter
 
-    make_video(path := folder / "720p.mp4", frames)
+    make_video(path := folder / "720p.mp4", frames, slices)
     for name, transform in (("mlperf_vww_float", f"{TRANSFORM} !"), ("ssd_mobilenet_v1_uint8", "")):
         model, threads = MODELS / f"{name}.tflite", len(os.sched_getaffinity(0))
         peers = {count: Interpreter(str(model), num_threads=count) for count in (1, threads)}
@@ -133,6 +134,11 @@ def video(folder: Path, frames: int = 240) -> None:
             median = statistics.median(each)
             print(f"  {key:<36}{frames / median:7.0f} frames/s   Strop is {median / ours:.2f} times as fast")
         print("  " + ", ".join(f"{key} {each.latency_us:.0f} µs" for key, each in pipeline.stats().items()))
+
+
+def sliced(folder: Path) -> None:
+    """x264 makes one slice a frame unless tuned for latency. With more, the plain loop decodes in parallel too."""
+    video(folder, slices=len(os.sched_getaffinity(0)))
 
 
 def resident() -> float:
@@ -170,7 +176,7 @@ def memory(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    checks = {each.__name__: each for each in (overhead, video, memory)}
+    checks = {each.__name__: each for each in (overhead, video, sliced, memory)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("check", choices=checks)
     with tempfile.TemporaryDirectory() as scratch:

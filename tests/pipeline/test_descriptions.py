@@ -167,6 +167,24 @@ def test_9_train(tmp_path):
     assert (val_loss, val_accuracy) == pytest.approx((held_back["loss"], held_back["accuracy"]), rel=1e-4)
 
 
+INI = """[Model]\nType = NeuralNetwork\nLoss = mse\nbatch_size = 4\n[Optimizer]\nType = sgd\nLearning_rate = 0.1
+[in]\nType = input\nInput_Shape = 1:1:3\n[out]\nType = fully_connected\nUnit = 1\n"""
+
+
+def test_9_train_an_nntrainer_model_and_go_on_from_its_weights():
+    Path("net.ini").write_text(INI)
+    samples, losses = [(x, x.sum(keepdims=True)) for x in normal(32, 3)], []
+    for start in ("", "model-load-path=net.bin"):
+        out = play(
+            f"""appsrc name=a ! other/tensors,dimensions=3:1:1:1.1:1:1:1,types=float32.float32
+            ! tensor_trainer framework=nntrainer model-config=net.ini model-save-path=net.bin {start}
+            ! tensor_sink name=out""",
+            a=samples,
+        )
+        losses += [frame.result["loss"] for frame in out["out"]]
+    assert len(losses) == 2 and losses[1] < losses[0] / 4
+
+
 def test_ssd_finds_three_cats_and_two_dogs():
     picture, model = corpus_model("cats_and_dogs.jpg"), corpus_model("ssd_mobilenet_v1_uint8.tflite")
     (frame,) = play(f"""filesrc location={picture} ! decodebin ! videoconvert ! tee name=t

@@ -212,6 +212,22 @@ def test_decoded_frames_stay_as_they_were():
     np.testing.assert_allclose([frame[0].mean() for frame in out["out"]], 10 * np.arange(24), atol=3)
 
 
+@pytest.mark.parametrize(("space", "extent"), [(1, 1), (5, 1), (1, 2)])  # BT.709 and BT.601; limited and full range
+def test_shrinking_keeps_colours(space, extent):
+    import av
+
+    from strop.pipeline.caps import VIDEO, Caps
+    from strop.pipeline.formats import Scaler
+
+    colours = np.full((64, 64, 3), (220, 40, 90), np.uint8)
+    picture = av.VideoFrame.from_ndarray(colours, "rgb24")
+    picture = picture.reformat(format="yuv420p", dst_colorspace=space, dst_color_range=extent)
+    for width in (64, 16, 15):
+        np.testing.assert_allclose(
+            Scaler().fit(picture, Caps(VIDEO, "RGB", width, 16)).to_ndarray()[8, 8], colours[0, 0], atol=3
+        )
+
+
 def test_pictures_are_turned_upright():
     from PIL import ImageOps
 

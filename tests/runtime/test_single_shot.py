@@ -4,7 +4,7 @@ import weakref
 
 import numpy as np
 import pytest
-from onnx_models import make_model, node, normal, write
+from onnx_models import corpus_model, make_graph, make_model, node, normal, write
 
 import strop
 from strop.runtime.background import MOST_PENDING
@@ -38,6 +38,25 @@ def test_a_timeout_leaves_the_model_usable(path):
     with pytest.raises(TimeoutError):
         model.run_async({"x": x}, timeout=0).result()
     assert np.array_equal(model.run({"x": x}, timeout=60)["y"], expected)
+
+
+def test_a_timeout_stops_a_run_that_would_not_end(tmp_path):
+    state = {"i": np.array(0), "go": np.array(True), "a": [4]}
+    body = make_graph([node("Identity", "go", "on"), node("Cos", "a", "b")], state, {"on": np.array(True), "b": [4]})
+    loop = node("Loop", "count _ x", "y", body=body)
+    model = strop.load(write(make_model([loop], {"x": [4], "count": np.array(0)}, {"y": [4]}), tmp_path))
+    x = normal(4)
+    model(x, 1)
+    with pytest.raises(TimeoutError):
+        model.run((x, 2**60), timeout=0.05)
+    np.testing.assert_allclose(model(x, 1), np.cos(x), atol=1e-6)
+
+
+def test_preparing_leaves_a_models_state_alone():
+    prepared, plain = (strop.load(corpus_model("wakeword_okay_nabu_int8.tflite"), backends=["reference"]) for _ in "ab")
+    assert prepared.prepare().equals(plain.outputs)
+    x = np.full(plain.inputs[0].shape, 50, np.int8)
+    assert all(np.array_equal(prepared(x), plain(x)) for _ in range(3))
 
 
 def test_preparing_other_shapes(path):

@@ -85,18 +85,20 @@ class Scaler:
     """Keeps its tables from one picture to the next."""
 
     def __init__(self) -> None:
-        self.reformat = pyav().video.reformatter.VideoReformatter().reformat
+        self.reformat, self._shrink = (pyav().video.reformatter.VideoReformatter().reformat for _ in range(2))
 
-    def fit(self, picture: VideoFrame, caps: Caps, method: str = "BILINEAR") -> VideoFrame:
-        """Convert and scale in one pass."""
-        name = PIXELS.get(str(caps.format), caps.format)
-        if (picture.width, picture.height, picture.format.name) == (caps.width, caps.height, name):
+    def fit(self, picture: VideoFrame, caps: Caps, method: str | None = None) -> VideoFrame:
+        """Convert and scale. By default it shrinks by averaging, and enlarges bilinearly."""
+        name, size = PIXELS.get(str(caps.format), caps.format), (caps.width, caps.height)
+        if (picture.width, picture.height, picture.format.name) == (*size, name):
             return picture
-        # Grey for a model runs from 0 to 255, as colours do.
-        full = "JPEG" if name == "gray" else None
-        fitted: VideoFrame = self.reformat(
-            picture, caps.width, caps.height, name, interpolation=method, dst_color_range=full, threads=1
-        )
+        shrinks = 2 * caps.width <= picture.width and 2 * caps.height <= picture.height
+        method = method or ("AREA" if shrinks else "BILINEAR")
+        if shrinks and picture.format.name == "yuv420p" and caps.format in PACKED and caps.width % 2 == 0:
+            # FFmpeg's vector code scales planes, or converts at one size. Both at once takes half as long again.
+            picture = self._shrink(picture, *size, "yuv422p", interpolation=method, threads=1)
+        full = "JPEG" if name == "gray" else None  # grey for a model runs from 0 to 255, as colours do
+        fitted: VideoFrame = self.reformat(picture, *size, name, interpolation=method, dst_color_range=full, threads=1)
         return fitted
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 from collections import deque
@@ -11,11 +12,14 @@ from time import perf_counter_ns
 from typing import Any, NamedTuple
 
 from strop.errors import ShapeError, StropError, UnsupportedError
+from strop.formats import open_file
+from strop.formats.base import ModelFile
 from strop.graph.types import Array, Shape
 from strop.pipeline.caps import TENSORS, Allowed, Caps, parse_types, show_tensors
 from strop.pipeline.custom import Custom, registered
 from strop.pipeline.dimensions import dimensions_of, fitted, parse_dimensions, shape_of
 from strop.pipeline.element import Mismatch, TensorElement, element, require_tensors
+from strop.pipeline.elements.streams import MediaSource
 from strop.pipeline.frame import Frame
 from strop.pipeline.intake import conformed
 from strop.pipeline.mending import mending
@@ -24,6 +28,7 @@ from strop.runtime.model import Model, load
 from strop.runtime.tensors import TensorsInfo
 
 Arrays = tuple[Array, ...]
+LIGHT = 10**11  # weights times inputs, a bound on the work; MobileNet 0.25 at 224 pixels is just below it
 
 
 class Loaded(NamedTuple):
@@ -38,6 +43,15 @@ class Loaded(NamedTuple):
 
 def _model(value: Any) -> Model | str:
     return value if isinstance(value, Model) else os.fspath(value)
+
+
+def _is_light(file: ModelFile) -> bool:
+    """A team gains such a model next to nothing, and its spinning between frames takes the decoder's processors."""
+    weights = sum(each.value.size for each in file.weights.values())
+    shapes = [each.shape[1:] for each in file.inputs]
+    return (
+        all(None not in each for each in shapes) and weights * sum(math.prod(filter(None, x)) for x in shapes) < LIGHT
+    )
 
 
 def _combination(text: str) -> list[tuple[bool, int]]:
@@ -97,7 +111,9 @@ class Filter(TensorElement):
         if self.framework == "custom-easy":
             return registered(model)
         threads = re.search(r"NumThreads:(\d+)", self.custom)
-        return load(path(model), threads=int(threads[1]) if threads else None)
+        file = open_file(path(model))
+        beside_decoder = any(isinstance(each, MediaSource) for each in self.runner.elements)
+        return load(file, threads=int(threads[1]) if threads else 1 if beside_decoder and _is_light(file) else None)
 
     def _declared(self, opened: Model | Custom) -> TensorsInfo | None:
         """The model's inputs, with the free axes that `input` fixes."""

@@ -8,7 +8,7 @@ from strop.pipeline import formats
 from strop.pipeline.caps import AUDIO, VIDEO, Allowed, Caps
 from strop.pipeline.element import Element, element
 from strop.pipeline.frame import Frame
-from strop.pipeline.properties import choice, prop
+from strop.pipeline.properties import choice, optional
 
 METHODS = {"nearest-neighbour": "POINT", "bilinear": "BILINEAR", "4-tap": "BICUBIC", "lanczos": "LANCZOS"}
 
@@ -19,7 +19,7 @@ class VideoConvert(Element):
 
     takes = (VIDEO,)
     ignored = ("n-threads", "add-borders")
-    method = prop(choice(*METHODS), "bilinear")
+    method = optional(choice(*METHODS))
 
     def wish(self, pad: int) -> Allowed:
         return Allowed.of(media=VIDEO).narrowed(self.wished.only("media", "framerate"))
@@ -30,7 +30,7 @@ class VideoConvert(Element):
             wanted = replace(wanted, height=max(round(caps.height * wanted.width / caps.width), 1))
         elif wanted.width == caps.width and self.wished.pick("width") is None:
             wanted = replace(wanted, width=max(round(caps.width * wanted.height / caps.height), 1))
-        if isinstance(before := self.inputs[min(self.inputs)].source, VideoConvert) and self.method == "bilinear":
+        if isinstance(before := self.inputs[min(self.inputs)].source, VideoConvert) and self.method is None:
             self.method = before.method
         self._from, self._to = caps, wanted
         self._scaler = None if wanted == caps else formats.Scaler()
@@ -41,7 +41,7 @@ class VideoConvert(Element):
     def receive(self, frame: Frame, pad: int) -> None:
         if self._scaler:
             picture = formats.picture_of(frame, self._from)
-            frame = formats.holding(self._scaler.fit(picture, self._to, METHODS[self.method]), frame)
+            frame = formats.holding(self._scaler.fit(picture, self._to, METHODS.get(self.method or "")), frame)
         self.emit(frame)
 
 
