@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 from tflite_cases import CASES, make
-from tflite_models import Builder, assert_agrees, assert_same, normal, random_inputs
+from tflite_models import Builder, Spec, assert_agrees, assert_same, normal, random_inputs
 
 import strop
 from strop.formats import open_file
@@ -20,6 +20,14 @@ def test_agrees_with_litert(name, tmp_path):
 @pytest.mark.parametrize("name", random.Random(0).sample(sorted(CASES), 24))
 def test_generated_code_agrees_with_litert(name, tmp_path):
     assert_agrees(make(name, tmp_path / "case.tflite"), backend="cpu", **CASES[name][1])
+
+
+@pytest.mark.parametrize("scale", [1e-6, 2**-12, 2**-11, 2**-13, 3.1e-4, 0.002, 0.05])
+@pytest.mark.parametrize("operator", ["LOGISTIC", "TANH"])
+def test_every_16_bit_code_of_a_sigmoid_is_exact(operator, scale, tmp_path):
+    b, x = Builder(), np.arange(-32768, 32768).astype(np.int16)
+    y = b.op(operator, b.input(x.shape, "int16", scale=scale), out=Spec("int16", (), 2**-15))
+    assert_agrees(b.returns(y).save(tmp_path / "case.tflite"), x, backend="cpu" if scale == 0.002 else "reference")
 
 
 def test_training_sees_what_runs(tmp_path):

@@ -5,7 +5,16 @@ from collections.abc import Sequence
 import numpy as np
 
 from strop.formats.tflite.integers.call import Call, kernel
-from strop.formats.tflite.integers.fixed import interpolated, look_up, multiplier_of, scaled, shifted, times, top_half
+from strop.formats.tflite.integers.fixed import (
+    interpolated,
+    look_up,
+    multiplier_of,
+    scaled,
+    shifted,
+    sigmoid_between_knots,
+    times,
+    top_half,
+)
 from strop.graph import ops
 from strop.graph.core import Graph, Value
 from strop.graph.quantization import round_away
@@ -62,7 +71,7 @@ def _every_code(call: Call) -> Array:
 
 
 @kernel("ELU", "EXP", "GELU", "LOG", "LOGISTIC", "TANH")
-def by_table(call: Call) -> Sequence[Value] | None:
+def by_table(call: Call) -> Sequence[Value]:
     """A function of 8 bits is a table, which gives the same codes on every backend. One of 16 is interpolated."""
     (x, grid), out = call.operand(0), call.out
 
@@ -74,7 +83,7 @@ def by_table(call: Call) -> Sequence[Value] | None:
         (table,) = Graph([], call.finish(ops.clip(steps, -256, 256))).evaluate()
         return [look_up(table, x, grid.low)]
     if call.name in ("LOGISTIC", "TANH"):
-        return None
+        return call.finish(sigmoid_between_knots(call.steps(0), float(call.scale(0)), call.name == "TANH"))
     low, high = (float(grid.decode(np.array(end))) for end in (grid.low, grid.high))
     return [interpolated(lambda t: function(t) / (out.scale * 65535 / 2), low, high, x.astype(INT32)).astype(out.dtype)]
 

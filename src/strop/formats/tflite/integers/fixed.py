@@ -113,6 +113,30 @@ def tanh_table(whole_bits: int) -> Array:
     return np.asarray(np.sign(x) * y, np.int16)
 
 
+@cache
+def _logistic_knots() -> Array:
+    """The logistic of 0, 1/24, 2/24 and so on, in 16 bits. Each knot is raised by half of its segment's sag."""
+    exact = (1 << 16) / (1 + np.exp(np.arange(511) / -48))
+    sag = exact[1::2] - (exact[:-1:2] + exact[2::2]) / 2
+    return np.append(np.rint(exact[:-1:2] + sag / 2), 0xFFFF).astype(INT32)  # the last one meets the ceiling
+
+
+def sigmoid_between_knots(x: Value, scale: float, is_tanh: bool) -> Value:
+    """The logistic or the tanh of int16 steps, with 15 fractional bits. Tanh is the same curve, twice as steep."""
+    multiplier, shift = scale * 3 * 4096, 0  # to steps of 1/512 of a segment of the logistic
+    while multiplier <= ONE / 2 and shift <= 30:
+        multiplier, shift = multiplier * 2, shift + 1
+    x = ops.shift_right(x * min(int(multiplier), 0xFFFF) + (1 << shift >> 1), shift)
+    bits, knots = 9 - is_tanh, _logistic_knots()
+    at = ops.minimum(ops.shift_right(abs(x), bits), 255)
+    y = look_up(knots << bits, at, 0) + look_up(np.diff(knots, append=knots[-1]), at, 0) * (abs(x) & (1 << bits) - 1)
+    if is_tanh:
+        y = ops.shift_right(ops.where(at < 255, y, 0xFFFF << 8) - (1 << 23) + 128, 8)
+        return ops.where(x < 0, -y, y)
+    y = ops.shift_right(ops.where(at < 255, y, ONE << 10) + 512, 10)
+    return ops.where(x < 0, ONE + 1 - y, y)
+
+
 def interpolated(function: Callable[[Array], Array], low: float, high: float, x: Value) -> Value:
     """`function` from 513 knots, for an `x` whose 16 bits span `low` to `high`. Knots halve their segments' errors."""
     exact = function(np.linspace(low, high, 1025)) * (ONE + 1)
