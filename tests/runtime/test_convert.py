@@ -143,6 +143,23 @@ def test_detection_post_processing(regular, threshold, tmp_path):
     assert_close(load(path)(*x), expected)
 
 
+@pytest.mark.parametrize(("overlap", "floor"), [(0.3, 0.1), (0.5, -9.0), (0.0, 0.1), (1.0, 0.1), (0.3, 9.0)])
+def test_suppression(overlap, floor, tmp_path):
+    def source(sigma):
+        b = Builder()
+        inputs = b.input((20, 4)), b.input((20,)), np.int32(12), overlap, floor
+        hard = b.op("NON_MAX_SUPPRESSION_V4", *inputs, out=["int32", "int32"])
+        soft = b.op("NON_MAX_SUPPRESSION_V5", *inputs, sigma, out=["int32", "float32", "int32"])
+        return b.returns(*hard, *soft).save(tmp_path / "boxes.tflite")
+
+    corners, scores = np.random.default_rng(0).random((20, 2), np.float32), normal(20)
+    corners = np.hstack([corners, corners + 0.5])
+    corners[:2], scores[:2] = [[0, 0, 1, 1], [0, 0, 1, 0.5]], [5, 4]  # they overlap by exactly a half
+    assert_close(runner(converted(source(0.0), tmp_path))(corners, scores), LiteRT(source(0.0))(corners, scores))
+    with pytest.raises(StropError, match="no soft suppression"):
+        converted(source(0.5), tmp_path)
+
+
 @pytest.mark.parametrize(("name", "stateful"), [("wakeword_okay_nabu_int8", None), ("mnist_lstm_float", True)])
 def test_state_is_handed_from_call_to_call(name, stateful, tmp_path):
     source, path = corpus_model(f"{name}.tflite"), tmp_path / "stream.onnx"

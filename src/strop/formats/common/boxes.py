@@ -37,8 +37,37 @@ def suppress(corners: Array, scores: Array, most: int, overlap: float, floor: fl
     return waiting[chosen]
 
 
+def _suppress_softly(corners: Array, scores: Array, most: int, overlap: float, floor: float, sigma: float) -> Array:
+    """Rows of (position, score). Each choice lowers the scores of the boxes that it overlaps."""
+    boxes, scores, chosen = extents(corners), scores.copy(), list[tuple[int, float]]()
+    while len(chosen) < most and scores.max(initial=floor) > floor:
+        best = int(scores.argmax())
+        chosen.append((best, scores[best]))
+        shares = np.nan_to_num(overlaps(boxes, best))
+        scores = np.where(shares >= overlap, -np.inf, scores * np.exp(-0.5 / sigma * shares**2))
+        scores[best] = -np.inf
+    return np.reshape(chosen, (-1, 2))
+
+
 def filled(array: Array, length: int) -> Array:
     return np.pad(array, [(0, length - len(array)), *[(0, 0)] * (array.ndim - 1)])
+
+
+@dataclass(frozen=True)
+class Suppression:
+    """From corners, scores, two thresholds and a softness to the best boxes' positions, scores and count."""
+
+    most: int
+
+    def __call__(self, corners: Array, scores: Array, *settings: Array) -> list[Array]:
+        overlap, floor, sigma = (each.item() for each in settings)
+        if sigma > 0:
+            chosen, kept = _suppress_softly(corners, scores, self.most, overlap, floor, sigma).T
+        else:  # here an overlap that equals the threshold suppresses too
+            below = np.nextafter(np.float32(overlap), np.float32(-1)).item()
+            chosen = suppress(corners, scores, self.most, below, floor)
+            kept = scores[chosen]
+        return [filled(chosen, self.most), filled(kept, self.most), np.array(len(chosen))]
 
 
 @dataclass(frozen=True)

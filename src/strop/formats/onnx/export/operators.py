@@ -7,9 +7,9 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from strop.formats.common.boxes import Detector
+from strop.formats.common.boxes import Detector, Suppression
 from strop.formats.onnx.export import scalars
-from strop.formats.onnx.export.detection import detect
+from strop.formats.onnx.export.detection import detect, suppress
 from strop.formats.onnx.export.windows import window_rule
 from strop.formats.writing import lowerings
 from strop.formats.writing.calls import Call, along, bare, call, called
@@ -72,6 +72,8 @@ def _operator(node: Node, operands: Values) -> Value | Sequence[Value] | None:
             return scalars.elementwise(name, *operands)
         case Host(_, Detector() as detector):
             return detect(detector, *operands)
+        case Host(_, Suppression(most)):
+            return suppress(most, *operands)
         case Cast(dtype):
             return scalars.cast(x, dtype)
         case Bitcast(dtype):

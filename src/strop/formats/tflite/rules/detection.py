@@ -1,42 +1,18 @@
 """From a detector's raw boxes to its answers. Suppression is a host call; all around it is graph."""
 
-from functools import partial
-
 import numpy as np
 
 from strop.errors import ShapeError
-from strop.formats.common.boxes import Detector, extents, filled, overlaps, suppress
+from strop.formats.common.boxes import Detector, Suppression
 from strop.formats.limits import require_table_size
 from strop.formats.tflite.registry import Setting, Static, tflite_rule
 from strop.graph import ops
 from strop.graph.core import Value, Values
 from strop.graph.host import Host
-from strop.graph.types import FLOAT32, INT32, Array, TensorType
+from strop.graph.types import FLOAT32, INT32, TensorType
 
 HOST_CALLS = ("NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5", "custom:TFLite_Detection_PostProcess")
 _COUNT = TensorType(INT32, ())
-
-
-def _suppress_softly(corners: Array, scores: Array, most: int, overlap: float, floor: float, sigma: float) -> Array:
-    """Rows of (position, score). Each choice lowers the scores of the boxes that it overlaps."""
-    boxes, scores, chosen = extents(corners), scores.copy(), list[tuple[int, float]]()
-    while len(chosen) < most and scores.max(initial=floor) > floor:
-        best = int(scores.argmax())
-        chosen.append((best, scores[best]))
-        shares = np.nan_to_num(overlaps(boxes, best))
-        scores = np.where(shares >= overlap, -np.inf, scores * np.exp(-0.5 / sigma * shares**2))
-        scores[best] = -np.inf
-    return np.reshape(chosen, (-1, 2))
-
-
-def _choose(most: int, corners: Array, scores: Array, *settings: Array) -> list[Array]:
-    overlap, floor, sigma = (each.item() for each in settings)
-    if sigma > 0:
-        chosen, kept = _suppress_softly(corners, scores, most, overlap, floor, sigma).T
-    else:  # here an overlap that equals the threshold suppresses too
-        chosen = suppress(corners, scores, most, np.nextafter(np.float32(overlap), np.float32(-1)).item(), floor)
-        kept = scores[chosen]
-    return [filled(chosen, most), filled(kept, most), np.array(len(chosen))]
 
 
 @tflite_rule("NON_MAX_SUPPRESSION_V5")
@@ -48,7 +24,7 @@ def soft_suppression(
     require_table_size(most.item())
     types = (TensorType(INT32, (most.item(),)), TensorType(FLOAT32, (most.item(),)), _COUNT)
     settings = (each.reshape() for each in (overlap, floor, sigma))
-    return Host("suppression", partial(_choose, most.item()), types).apply(boxes, scores, *settings)
+    return Host("suppression", Suppression(most.item()), types).apply(boxes, scores, *settings)
 
 
 @tflite_rule("NON_MAX_SUPPRESSION_V4")
