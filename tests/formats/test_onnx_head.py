@@ -70,6 +70,15 @@ def test_each_form_of_head(tmp_path, old, nodes, stored, shapes):
     assert open_file(tmp_path / "new.onnx").labels == file.labels == ["cat", "dog", "émeu"]
 
 
+@pytest.mark.parametrize(("sizes", "axes"), [((2, 5, 5, 5), {}), ((5, 5), {"axes": [2, 3]})])
+def test_a_segmenters_resize_follows(tmp_path, sizes, axes):
+    resize = onnx.helper.make_node("Resize", ["maps", "", "", "sizes"], ["y"], mode="linear", **axes)
+    nodes = [node("Reshape", "x shape", "image"), node("Conv", "image w", "maps"), resize]
+    stored = {"w": normal(5, 1, 1, 1), "shape": ints(2, 1, 2, 2), "sizes": ints(*sizes)}
+    file = replaced(make_model(nodes, {"x": [2, 4]}, {"y": [2, 5, 5, 5]}, stored, opset=18), tmp_path)
+    assert file.outputs[0].shape == (2, 3, 5, 5)
+
+
 def test_the_body_stays_and_the_new_weights_are_always_the_same(tmp_path):
     nodes = [node("MatMul", "x body", "h"), node("Gemm", "h w b", "y")]
     stored = {"body": normal(4, 4), "w": normal(4, 5), "b": normal(5)}

@@ -71,12 +71,16 @@ class _Editor:
                 self.follow_shape(node)
 
     def follow_shape(self, node: NodeProto) -> None:
-        """Where a Reshape or Expand spells out the number of classes, spell the new one."""
-        if not is_op(node, "Reshape", "Expand"):
+        """Where a Reshape, Expand or Resize spells out the number of classes, spell the new one."""
+        at = 3 if is_op(node, "Resize") else 1
+        if not is_op(node, "Reshape", "Expand", "Resize") or not any(node.input[at:]):
             return
-        result = self._values[node.output[0]]
-        route, element = [(node, 1)], self._axes[node.output[0]] - result.ndim + self._values[node.input[1]].size
-        name = node.input[1]
+        result, name = self._values[node.output[0]], node.input[at]
+        route, element = [(node, at)], self._axes[node.output[0]] - result.ndim + self._values[name].size
+        if listed := [axis % result.ndim for each in node.attribute if each.name == "axes" for axis in each.ints]:
+            if self._axes[node.output[0]] not in listed:
+                return
+            element = listed.index(self._axes[node.output[0]])
         # A shape with a free batch axis is put together from pieces.
         while (producer := self._producer(name)) is not None and not is_op(producer, "Constant"):
             if not is_op(producer, "Concat", "Unsqueeze", "Reshape", "Cast", "Identity"):
