@@ -129,3 +129,10 @@ def test_floats_given_to_a_quantised_input_are_real_values(tmp_path):
     assert run(path, x).tolist() == run(path, [[-999, 0.1, 2.2, 65]]).tolist() == [[-62.5, 0, 2, 65]]
     with pytest.raises(strop.StropError, match="cannot hold NaN"):
         run(path, np.full((1, 4), np.nan))
+
+
+def test_a_mask_that_was_quantised_is_named(tmp_path):
+    nodes = [node("QuantizeLinear", "x mask_scale", "q"), node("DequantizeLinear", "q mask_scale", "y")]
+    path = write(make_model(nodes, {"x": [2]}, {"y": [2]}, {"mask_scale": np.float32("inf")}), tmp_path)
+    with pytest.raises(strop.StropError, match="'mask_scale' is infinite"):
+        strop.load(path)

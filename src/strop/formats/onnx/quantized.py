@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from onnx import ModelProto, NodeProto, helper, numpy_helper
 
-from strop.errors import ShapeError
+from strop.errors import ShapeError, StropError
 from strop.formats.onnx.packed import block_zeros, packed, unpacked
 from strop.formats.onnx.protos import add_tensor, all_graphs, count_readers, local_tensors
 from strop.formats.onnx.rules.quantized import along, integer_type
@@ -194,6 +194,11 @@ class QuantizedTensors:
             zero = self._read(use.zero) if use.zero else np.uint8(0)
             if scale.size != 1 or zero.size != 1 or not scale.item() > 0:
                 continue
+            if np.isinf(scale.item()):
+                raise StropError(
+                    f"The scale {use.scale!r} is infinite, so its tensor holds nothing. An attention mask does that.",
+                    remedy="Quantise the float model again without that node, or with `strop quantize`.",
+                )
             held = integer_type(zero.dtype)
             own = Grid.of(held[0] if held else np.uint8, scale.item(), zero.item() if held else 0)
             grid = self._activations[use.scale] = shared.setdefault(scale.item(), own)
