@@ -99,6 +99,13 @@ def test_an_absurd_size_is_refused_before_it_is_allocated(body, tmp_path):
         strop.load(written(body, tmp_path), backends=["reference"])(normal(1, 3))
 
 
+def test_an_endless_loop_that_must_be_unrolled_is_refused(tmp_path):
+    body = """y = Loop(, yes, x) <body = step (int64 i, bool go, float[K,3] h) => (bool on, float[L,3] g) {
+        on = Identity(go) g = Concat<axis = 0>(h, x) }>"""
+    with pytest.raises(strop.StropError, match=r"y \(Loop\).*more than 4,095 steps"):
+        strop.load(written(body, tmp_path), backends=["reference"])(normal(1, 3))
+
+
 def test_a_shape_that_depends_on_noise_fits_that_noise(tmp_path):
     body = (
         "n = RandomNormalLike(x) up = Greater(n, small) at = NonZero(up) pairs = Transpose(at) y = GatherND(n, pairs)"
@@ -145,6 +152,11 @@ def test_a_half_float_model_keeps_its_types_and_trains_in_small_steps(half, back
     strop.Trainer(model, loss="mse", optimizer=strop.SGD(1e-5)).step(x, np.zeros((8, 4), np.float32))
     gradient = x.astype(np.float32).T @ exact * 2 / exact.size
     np.testing.assert_allclose(w.astype(np.float32) - model.weights["w"], 1e-5 * gradient, atol=3e-7)
+    model.weights["w"] = normal(4, 4, seed=3)
+    model.save(tmp_path / "tuned.onnx")
+    both = (model, strop.load(tmp_path / "tuned.onnx", backends=[backend]))
+    reported, saved = (strop.Trainer(each, "mse").evaluate((x, exact))["loss"] for each in both)
+    assert reported == pytest.approx(saved, rel=1e-6)
     model.replace_head(3)
     model.save(tmp_path / "tuned.onnx")
     assert onnx.load(tmp_path / "tuned.onnx").graph.initializer[0].data_type == onnx.helper.np_dtype_to_tensor_dtype(

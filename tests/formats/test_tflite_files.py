@@ -123,6 +123,8 @@ def test_sparse_half_precision_weights_keep_their_pattern(tmp_path):
     assert ((model.weights["w"] != dense) == (dense != 0)).all()
     model.save(path)
     assert_same(load(path).weights.values(), [model.weights["w"].astype(np.float16).astype(np.float32)], 0)
+    x = normal(1, 4)
+    assert strop.Trainer(model, "mae").evaluate((x, LiteRT(path)(x)[0]))["loss"] < 1e-6
     assert_agrees(path)
 
 

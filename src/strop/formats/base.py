@@ -92,11 +92,13 @@ class ModelFile(ABC):
     preprocessing: str | None = None  # as JSON. `save` writes it and the labels as they are then
     pending: Callable[[], None] | None = None  # a change that a trainer has put off until the weights are used
     quantization: Quantization | None = None
+    halves: Mapping[Variable, DType] = MappingProxyType({})  # float32 weights, and the types that saving rounds them to
     normalization: Mapping[int, Normalization] = MappingProxyType({})  # by the input's position
     training = TrainingDefaults()
     live: Live | None = None
     backend_settings: Mapping[str, str] = MappingProxyType({})  # an nnpackage's BACKENDS and the like
     signatures: Sequence[str] = ()  # the entry points that the file offers
+    signature: str | None = None  # the one that was asked for
     aliases: Mapping[str, str] = MappingProxyType({})  # other names under which inputs may be given
 
     @abstractmethod

@@ -11,6 +11,7 @@ TENSOR_BYTES = 1 << 32
 TABLE_ELEMENTS = 1 << 26  # of what a reader works out itself: a range, a table of positions
 AXES = 32
 NODES = 1_000_000
+UNROLLED_STEPS = 4095  # of a loop whose shapes change, so that each step is built by itself
 NESTING = 24  # branches, loops and functions inside each other
 
 _REMEDY = "If the file is not damaged, split the model."
@@ -42,6 +43,14 @@ def require_table_size(*shape: int) -> None:
 def require_node_count(count: int) -> None:
     if count > NODES:
         raise StropError(f"It has more than {NODES:,} nodes, which is the limit.", remedy=_REMEDY)
+
+
+def require_unrolled_steps(steps: int) -> None:
+    if steps > UNROLLED_STEPS:
+        raise StropError(
+            f"Its shapes change from step to step, for more than {UNROLLED_STEPS:,} steps, which is the limit.",
+            remedy="If it does end, export it with a state of fixed shape.",
+        )
 
 
 def require_nesting(depth: int) -> None:

@@ -36,6 +36,7 @@ class Package(Executed):
     """With several models, each weight's name starts with its model's number, as in `1/dense/kernel`."""
 
     def __init__(self, path: Path, signature: str | None = None) -> None:
+        self.signature = signature
         self.path = path
         with within(str(path)):
             self._root, self._files = _read_folder(path) if path.is_dir() else _read_zip(path)
@@ -92,6 +93,7 @@ class Package(Executed):
         self.inputs = [models[end.model].inputs[end.position] for end in self._entries]
         self.outputs = [models[end.model].outputs[end.position] for end in self._exits]
         self.weights = {name: weight for each in models for name, weight in each.weights.items()}
+        self.halves = {weight: half for each in models for weight, half in each.halves.items()}
         self.memories = {f"{at}/{name}": x for at, each in enumerate(models) for name, x in each.memories.items()}
         self.labels = next((labels for end in self._exits if (labels := models[end.model].labels)), None)
         self.preprocessing = models[self._exits[0].model].preprocessing

@@ -12,6 +12,7 @@ import numpy as np
 
 from strop.errors import ShapeError, StropError
 from strop.formats.base import TensorInfo
+from strop.formats.common.halves import is_half
 from strop.formats.quantized import Grid
 from strop.graph.types import Array, DType
 
@@ -255,7 +256,7 @@ def as_numbers(value: Any, name: str) -> Array:
         array = np.from_dlpack(value) if only_dlpack else np.asarray(value)
     except (ValueError, TypeError, RuntimeError, BufferError) as error:
         raise ShapeError(f"{name!r} is not an array: {error}") from error
-    if array.dtype.kind not in "biuf":
+    if array.dtype.kind not in "biuf" and not is_half(array.dtype):
         raise ShapeError(f"{name!r} must hold real numbers, but holds {array.dtype.name} values.")
     return array
 

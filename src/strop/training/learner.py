@@ -78,14 +78,13 @@ class Learner:
         program = self.program(arrays, rate is not None, tail)
         if self._file.pending is not self._merge:
             self.claim_weights()
-        totals: list[float]
         if rate is None:
             if tail is None and self._file.quantization:  # the integers are made from the merged weights
                 self._file.catch_up()
-            totals = program(*arrays)[0].tolist()
-            return totals
+            return list(program(*arrays)[0].tolist())
         state = self.state
-        totals = program(*arrays, np.array(state.optimizer.coefficients(rate, state.steps + 1), FLOAT32))[0].tolist()
+        coefficients = np.array(state.optimizer.coefficients(rate, state.steps + 1), FLOAT32)
+        totals: list[float] = program(*arrays, coefficients)[0].tolist()
         state.steps += math.isfinite(totals[0])
         return totals
 

@@ -1,11 +1,12 @@
 """float16 and bfloat16 are computed in float32. They exist only at a model's edges and in its file."""
 
 import math
+from collections.abc import Mapping
 
 import numpy as np
 
 from strop.graph import ops
-from strop.graph.core import Graph, Value
+from strop.graph.core import Graph, Value, Variable
 from strop.graph.elementwise import Bitcast, Cast
 from strop.graph.types import FLOAT32, Array, DType
 
@@ -42,3 +43,9 @@ def rounded(x: Value, half: DType) -> Value:
         upper = (bits + 0x7FFF + (ops.shift_right(bits, 16) & 1)) & 0xFFFF0000
         nearest = ops.where(ops.equal(x, x), Bitcast(FLOAT32)(upper), x)
     return ops.where(abs(nearest) < math.inf, x + ops.stop_gradient(nearest - x), ops.stop_gradient(nearest))
+
+
+def as_saved(graph: Graph, halves: Mapping[Variable, DType]) -> Graph:
+    """`graph` with these weights rounded as their file will hold them."""
+    read = {each.value.node: rounded(each.value, half) for each, half in halves.items()}
+    return graph.rewrite(lambda node, _: read.get(node)) if read else graph

@@ -12,7 +12,7 @@ from strop.compiler.integers import use_integers
 from strop.compiler.reals import use_reals
 from strop.errors import UnsupportedError, within
 from strop.formats.base import ModelFile, standing_in
-from strop.formats.common.halves import widen_array
+from strop.formats.common.halves import is_half, widen_array
 from strop.formats.head import find_head
 from strop.formats.onnx.blocks import Block, Build
 from strop.formats.onnx.edges import Edge
@@ -22,7 +22,7 @@ from strop.formats.onnx.normalization import read_normalization
 from strop.formats.onnx.protos import label_of, leave_training_mode, read_model, stored_tensors
 from strop.formats.onnx.quantized import QuantizedTensors, is_quantized
 from strop.formats.onnx.surgery import resize_head
-from strop.formats.onnx.tensors import decode, encode, fill, hollow
+from strop.formats.onnx.tensors import decode, dtype_of, encode, fill, hollow
 from strop.formats.onnx.weights import find_copies, find_numbers, find_settings, may_be_weight, untie, with_copies
 from strop.graph.core import Constant, Graph, Input, Value, Variable
 from strop.graph.types import Array, TensorType
@@ -96,6 +96,9 @@ class OnnxFile(ModelFile):
         self.sequences = {edge.info.name for edge in (*contents.inputs, *contents.outputs) if edge.is_sequence}
         primitives = (value.node.primitive for value in contents.stored.values())
         self.weights = {each.name: each for each in primitives if isinstance(each, Variable)}
+        tensors = with_copies(stored_tensors(model.graph), find_copies(model))
+        types = {each: dtype_of(tensors[name].data_type) for name, each in self.weights.items()}
+        self.halves = {each: dtype for each, dtype in types.items() if is_half(dtype)}
         self.quantization = contents.quantized.quantization if contents.quantized else None
         if self.quantization:
             self.weights |= {name: each.master for name, each in self.quantization.weights.items()}
@@ -158,7 +161,8 @@ class OnnxFile(ModelFile):
 
     def save(self, path: Path) -> None:
         if path.suffix.lower() != ".onnx":
-            raise UnsupportedError(f"Cannot save an ONNX model as {path}.", remedy="Give it a name that ends in .onnx.")
+            remedy = "Give it a name that ends in .onnx or .tflite."
+            raise UnsupportedError(f"Cannot save an ONNX model as {path}.", remedy=remedy)
         model, read = ModelProto.FromString(self._contents.skeleton), self._contents.current().read
         write_annotations(model, self.labels, self.preprocessing)
         copies = find_copies(model).items()

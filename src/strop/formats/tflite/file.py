@@ -47,7 +47,7 @@ class TfliteFile(Executed):
     def __init__(
         self, path: Path, signature: str | None = None, source: Source | None = None, prefix: str = ""
     ) -> None:
-        self.path, self._signature, self._prefix = path, signature, prefix
+        self.path, self.signature, self._prefix = path, signature, prefix
         with within(str(path)):
             self._open(_map(path) if source is None else source)
 
@@ -59,10 +59,10 @@ class TfliteFile(Executed):
         signatures = read_signatures(model, subgraphs)
         self.signatures = list(signatures)
         self._main = subgraphs[0]
-        if self._signature is not None:
-            if self._signature not in signatures:
-                raise StropError(f"It has no signature {self._signature!r}.", remedy=f"It has {self.signatures}.")
-            chosen = signatures[self._signature]
+        if self.signature is not None:
+            if self.signature not in signatures:
+                raise StropError(f"It has no signature {self.signature!r}.", remedy=f"It has {self.signatures}.")
+            chosen = signatures[self.signature]
             inputs, outputs = tuple(chosen.inputs.values()), tuple(chosen.outputs.values())
             self._main = dataclasses.replace(subgraphs[chosen.subgraph], inputs=inputs, outputs=outputs)
             self.inputs, self.outputs = _infos(chosen.inputs), _infos(chosen.outputs)
@@ -77,6 +77,9 @@ class TfliteFile(Executed):
         )
         self.quantization = quantization if quantization.weights or quantization.activations else None
         self.weights = {x.name: each.variable for x, each in stored.items() if each.variable}
+        self.halves = {
+            each.variable: x.info.dtype for x, each in stored.items() if each.variable and x.kind == "FLOAT16"
+        }
         self.memories = find_state(self.parsed)
         self.labels = self._stored_labels = read_labels(model, self.container.archive)
         self.preprocessing = read_preprocessing(self.container.archive)
@@ -130,7 +133,7 @@ class TfliteFile(Executed):
                 archive = with_labels(archive, names, labels or [str(at) for at in range(classes)])
             written = io.BytesIO()
             self.container.write(written, draft.model, draft.contents, archive)
-            edited = TfliteFile(self.path, self._signature, written.getvalue(), self._prefix)
+            edited = TfliteFile(self.path, self.signature, written.getvalue(), self._prefix)
             head.check(graph, edited.real_graph(types), classes)
         vars(self).update(vars(edited), labels=labels, preprocessing=self.preprocessing)
 
@@ -152,7 +155,8 @@ class TfliteFile(Executed):
     def save(self, path: Path) -> None:
         suffix = self.container.suffix
         if path.suffix.lower() not in (suffix, self.path.suffix.lower()):
-            raise UnsupportedError(f"Cannot save {self.path} as {path}.", remedy=f"Use a name that ends in {suffix}.")
+            remedy = f"Use a name that ends in {suffix} or .onnx."
+            raise UnsupportedError(f"Cannot save {self.path} as {path}.", remedy=remedy)
         with atomic_write(path) as file:
             self.write(file)
 

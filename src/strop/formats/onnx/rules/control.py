@@ -100,8 +100,9 @@ def loop(
     state = [within_trips(true if condition is None else condition.reshape(), zero), zero, *initial]
     step = _steady(advance, state)
     if step is None:
-        rows = []
+        rows: list[Sequence[Anything]] = []
         while contents(_tensors(state[:1])[0]):
+            limits.require_unrolled_steps(len(rows) + 1)
             results = advance(*state)  # type: ignore[arg-type]
             state, row = results[: len(state)], results[len(state) :]
             rows.append(row)
@@ -148,6 +149,7 @@ def scan(
     if step := _steady(body, state, *(ops.full(x.shape[1:], 0, x.dtype) for x in sequences)):
         results = _scanned(step, state, sequences, length)
     else:
+        limits.require_unrolled_steps(length)
         rows = []
         for at in range(length):
             row = body(*state, *(x[at] for x in sequences))

@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from strop.errors import ShapeError, StropError, UnsupportedError
+from strop.errors import ShapeError, StropError
 from strop.formats.base import ContentsNeeded, answering, contents, known_contents
+from strop.formats.limits import require_unrolled_steps
 from strop.formats.tflite.registry import Setting, tflite_rule
 from strop.formats.tflite.schema import text
 from strop.graph import ops
@@ -20,7 +21,6 @@ if TYPE_CHECKING:
     from strop.formats.tflite.importer import Run
 
 MOST_COUNTED = 1 << 14  # a loop with more steps than this stays a while loop, which has no gradient
-MOST_UNROLLED = 1 << 12
 
 
 @tflite_rule("CALL")
@@ -106,11 +106,11 @@ def loop(*inputs: Value, cond_subgraph_index: int, body_subgraph_index: int, run
     with suppress(ContentsNeeded, ShapeError), answering(None):
         values = [*inputs, *run.state.values()]
         return _keep_state(run, _rolled(run, cond_subgraph_index, body_subgraph_index, values))
-    for _ in range(MOST_UNROLLED):
-        if not contents(run.call(cond_subgraph_index, inputs)[0]).item():
-            return inputs
+    steps = 0
+    while contents(run.call(cond_subgraph_index, inputs)[0]).item():
+        require_unrolled_steps(steps := steps + 1)
         inputs = run.call(body_subgraph_index, inputs)
-    raise UnsupportedError(f"Its shapes change from step to step, and it takes more than {MOST_UNROLLED} steps.")
+    return inputs
 
 
 def _rolled(run: "Run", condition: int, body: int, values: Sequence[Value]) -> Sequence[Value]:
