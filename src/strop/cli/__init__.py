@@ -3,6 +3,7 @@
 from strop.cli.bench import bench
 from strop.cli.commands import main
 from strop.cli.convert import convert
+from strop.cli.pipeline import pipeline
 from strop.cli.quantize import quantize
 from strop.cli.run import run
 from strop.cli.serve import serve
@@ -14,6 +15,7 @@ main.add_command(run)
 main.add_command(bench)
 main.add_command(convert)
 main.add_command(quantize)
+main.add_command(pipeline)
 main.add_command(serve)
 
 __all__ = ["main"]
