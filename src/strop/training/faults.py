@@ -39,7 +39,7 @@ def require_sound(batch: Batch, problem: Problem, inputs: Sequence[str], name: N
         if labels is not None:
             wide = column.array.astype(np.float64)
             (admitted,) = trace(labels.admits, [type_of(wide)]).evaluate(wide)
-            remedy = "For other classes, replace the model's head." if labels.whole else ""
+            remedy = "For other classes, replace the model's head (--new-head)." if labels.whole else ""
             require_none(column, ~admitted, f"the label {{}}, but {column.name!r} takes {labels}", remedy)
 
 

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from strop import data
 from strop.compiler.backend import Backend, Executable, Program
 from strop.compiler.pieces import measure
 from strop.data import Arrays, Loader
+from strop.data import Batch as Samples
 from strop.data.folders import Decoded
 from strop.data.storage import CACHE_BYTES, Spool
 from strop.graph.core import Graph, Value, Variable, trace
@@ -43,7 +43,7 @@ class Feed(NamedTuple):
     features: Loader | None = None  # the same samples in the same order, after the trunk
     tail: Part | None = None
 
-    def original(self, batch: data.Batch) -> data.Batch:
+    def original(self, batch: Samples) -> Samples:
         """A batch as it was before the trunk."""
         rows = self.samples.rows
         return self.samples.take(batch.rows if rows is None else rows[batch.rows]) if self.tail else batch

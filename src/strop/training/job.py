@@ -95,7 +95,11 @@ class Job:
         if self.restart:
             self._discard_checkpoint()
         try:
-            keywords = {"checkpoint": self.folder, "keep_best": held_back is not None, "progress": progress}
+            keywords: dict[str, Any] = {
+                "checkpoint": self.folder,
+                "keep_best": held_back is not None,
+                "progress": progress,
+            }
             history = trainer.fit(data, validation=held_back, **keywords, **self.fitting)
             model.save(self.output)
             if self.checkpoint is None:

@@ -40,14 +40,14 @@ def answers(learner: Learner, loader: Loader) -> Answers:
     parts = []
     rows = loader.order()
     for batch in replace(loader, rows=rows[spread(len(rows), MOST_SAMPLES)]).batches():
-        arrays, count = learner.arrays(batch.inputs, batch.targets), len(batch.rows)
+        arrays = learner.arrays(batch.inputs, batch.targets)
         losses, *classified = programs.get(tuple(each.shape for each in arrays), compiled, arrays)(*arrays)
-        parts.append([batch.rows, losses, *(_classes(batch.targets[0], *classified, count) if classified else ())])
+        parts.append([batch.rows, losses, *(_classes(batch.targets[0], *classified) if classified else ())])
     return Answers(*map(np.concatenate, zip(*parts, strict=True)))
 
 
-def _classes(targets: Array, scores: Array, logs: Array, count: int) -> list[Array]:
-    targets, scores, logs = (each.reshape(count, -1) for each in (targets, scores, logs))
+def _classes(targets: Array, scores: Array, logs: Array) -> list[Array]:
+    targets, scores, logs = (each.reshape(len(logs), -1) for each in (targets, scores, logs))
     if logs.shape[1] == 1:  # one score stands for two classes
         with np.errstate(divide="ignore"):
             scores = logs = np.concatenate([np.log(-np.expm1(logs)), logs], 1)

@@ -7,7 +7,7 @@ import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from numbers import Integral, Real
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -62,7 +62,7 @@ class Trainer:
             raise StropError(f"Cannot train {model!r}.", remedy="Pass what strop.load returns.")
         if not isinstance(optimizer, Optimizer | None):
             raise StropError(f"{optimizer!r} is not an optimizer.", remedy="Pass one such as strop.Adam(1e-3).")
-        if not isinstance(ignore_index, Integral):
+        if not isinstance(ignore_index, int | np.integer):
             raise StropError(f"ignore_index must be a whole number, not {ignore_index!r}.")
         self.model, self.memory_budget = model, parse_budget(memory_budget)
         declared = model.network.file.training
@@ -196,7 +196,7 @@ class Trainer:
     def _opened(self, data: Any, head: str | None, settings: Mapping[str, Any]) -> Loader:
         """Checked, and with the model's numbers for its classes. `head` is `fit_head`'s choice."""
         loader = intake.open_loader(self.model, data, self.targets, remember=head is None)
-        usual = {} if loader is data else {"batch_size": self.defaults.batch_size}
+        usual: dict[str, Any] = {} if loader is data else {"batch_size": self.defaults.batch_size}
         loader = replace(loader, **usual | {name: x for name, x in settings.items() if x is not None})
         if loader.producer.classes:
             match = classes.fit_head(self.model, loader, self.targets[0], head)
