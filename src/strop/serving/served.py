@@ -12,7 +12,7 @@ from typing import Any, TypeAlias, TypeVar, cast
 import numpy as np
 
 from strop.compiler.backend import Backend
-from strop.errors import ShapeError
+from strop.errors import ShapeError, StropError
 from strop.formats.base import ContentsNeeded, ModelFile
 from strop.graph.types import Array, Shape
 from strop.runtime.cache import building
@@ -89,9 +89,13 @@ class ServedModel(Endpoint):
     def warm(self, old: Endpoint | None) -> None:
         """Compile and run it for one sample, and for what the `old` version was last asked. A bad model fails here."""
         recent = old.runner.recent_shapes if isinstance(old, ServedModel) and old.inputs == self.inputs else []
-        with suppress(ContentsNeeded):  # its shapes depend on data, and made-up data would prove nothing
+        try:
             for shapes in dict.fromkeys([*self._example(), *recent[:SHAPES_WARMED]]):
                 self._run_zeros(shapes)
+        except ContentsNeeded:
+            with suppress(StropError):  # its shapes depend on data, so a failure on made-up data proves nothing
+                declared = [tuple(n or 1 for n in shape) for shape in self.inputs.shapes]
+                self._run_zeros(recent[0] if recent else declared)
         self.statistics.reset()
         if isinstance(old, ServedModel) and self._sequences and old._sequences:
             self._sequences.continue_from(old._sequences)
