@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Self, TypeVar
@@ -122,6 +123,12 @@ class ModelHandle(Handle[Draft]):
         if self.contents.model is None:
             raise StropError("The model is not compiled yet.", remedy="Call compile_model first.")
         return self.contents.model
+
+    def destroy(self) -> None:
+        was_compiled = self.contents.model is not None
+        super().destroy()
+        if was_compiled:  # a graph's nodes and values refer to each other, and would keep the weights until later
+            gc.collect()
 
     def __call__(self, *inputs: Any) -> Any:
         return self.compiled(*inputs)

@@ -54,6 +54,10 @@ class Assembly:
         self._ends = _ordered([name for name in wiring.order if not wiring.readers[name]], label_layers, "label_layers")
         self.example = self.build(store.batch_size, training=True)
 
+    def input_name(self, port: Port) -> str:
+        """Inputs and outputs are named after their layers, and other formats need the two to differ."""
+        return f"{port}/input" if port.layer in self._ends else str(port)
+
     def graph(self, samples: int) -> Graph:
         built = self.build(samples, training=False)
         return Graph(built.inputs, built.outputs.values())
@@ -67,7 +71,10 @@ class Assembly:
     def build(self, samples: int, training: bool) -> Built:
         wiring = self.wiring
         trace = Trace(self.store, samples, Input(TensorType(noise.KEY, (samples,)))() if training else None)
-        inputs = {port: Input(TensorType(FLOAT32, (samples, *dims)), str(port))() for port, dims in self.inputs.items()}
+        inputs = {
+            port: Input(TensorType(FLOAT32, (samples, *dims)), self.input_name(port))()
+            for port, dims in self.inputs.items()
+        }
         results: dict[str, Sequence[Value]] = {}
         for name in wiring.order:
             with within(f"[{name}]"), origin(name):

@@ -60,7 +60,7 @@ class Trace:
     store: Store
     samples: int
     keys: Value | None  # of each sample's random numbers; None outside training
-    is_noisy: bool = False
+    is_live: bool = False  # whether a layer has asked if it is training
     uses: list[tuple[str, str]] = field(default_factory=list)  # a layer's name and a weight's, in order
     updates: dict[Variable, Value] = field(default_factory=dict)
     labels: dict[str, Value] = field(default_factory=dict)  # inputs, by the layer's name
@@ -81,10 +81,15 @@ class Layer:
         """`owner` is the layer whose weights this one uses, and `wanted` how many of its outputs are read."""
         self.spec, self.wanted = spec, wanted
         self.name, self.samples, self.batch_size = spec.name, trace.samples, trace.store.batch_size
-        self.training = trace.keys is not None
         self.keys = owner.properties.call(WeightKeys)
         self._owner, self._trace = owner, trace
         self._draws = 0
+
+    @property
+    def training(self) -> bool:
+        """Whether this is the graph of a training step. A model in which no layer asks needs only one graph."""
+        self._trace.is_live = True
+        return self._trace.keys is not None
 
     def weight(
         self, name: str, shape: Sequence[int], initializer: Initializer | None = None, *, frozen: bool = False
@@ -132,14 +137,13 @@ class Layer:
         """Random numbers from 0 up to 1, new in each step. Only in training; the samples lie along axis 0."""
         keys = self._trace.keys
         assert keys is not None, "random numbers are drawn only where `layer.training` is true"
-        self._trace.is_noisy = True
         self._draws += 1
         stream = f"{self._trace.store.seed} {self.name} {self._draws}"
         return noise.uniform(keys, stream, (shape[0] // self.samples, *shape[1:])).reshape(*shape)
 
     def dropout_mask(self, shape: Sequence[int], rate: float) -> Value:
         """Factors that drop each element with this probability in training, and keep the mean."""
-        if not self.training or rate <= 0.001:
+        if rate <= 0.001 or not self.training:
             return ops.full(shape, 1)
         return ops.where(self.uniform(shape) < rate, 0.0, 1 / (1 - rate))
 

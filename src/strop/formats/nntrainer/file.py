@@ -58,7 +58,10 @@ class IniFile(ModelFile):
         self.assembly = assembly = Assembly(specs, store, loss, keys.input_layers, keys.label_layers)
         self.description.layers = layers
         _, outputs, _, trace = assembly.example
-        self.inputs = [TensorInfo(str(port), FLOAT32, (None, *shape)) for port, shape in assembly.inputs.items()]
+        names = map(assembly.input_name, assembly.inputs)
+        self.inputs = [
+            TensorInfo(x, FLOAT32, (None, *shape)) for x, shape in zip(names, assembly.inputs.values(), strict=True)
+        ]
         self.outputs = [TensorInfo(str(port), FLOAT32, (None, *y.shape[1:])) for port, y in outputs.items()]
         self._losses = {info.name: trace.losses[info.name] for info in self.outputs if info.name in trace.losses}
         self.entries = self._entries()
@@ -69,7 +72,7 @@ class IniFile(ModelFile):
                 variable.name = f"{layer}:{name}"
                 self.weights[variable.name] = variable
         self.live = None
-        if trace.is_noisy or trace.updates:
+        if trace.is_live:
             self.live = Live(
                 lambda types: assembly.training_graph(types[0].shape[0]),
                 tuple(trace.updates),

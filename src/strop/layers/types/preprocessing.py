@@ -62,7 +62,7 @@ def preprocess_flip(
 @register_layer("preprocess_translate", keys=())
 def preprocess_translate(layer: Layer, x: Value, *, random_translate: Fraction = 0) -> Value:
     """Shifts each sample by whole cells, up to this share of its height and width. Zeros come in."""
-    for axis in (2, 3) if layer.training and random_translate else ():
+    for axis in (2, 3) if random_translate and layer.training else ():
         length = x.shape[axis]
         shift = ops.round((2 * layer.uniform((x.shape[0], 1, 1, 1)) - 1) * (random_translate * length))
         sources = ops.broadcast_to(ops.positions(x, axis, INT32) - shift.astype(INT32), x.shape)
