@@ -62,7 +62,7 @@ class Device:
         return count.samples, history[-1] if history else {}
 
     def evaluate(self, tensors: Mapping[str, Array]) -> tuple[int, Metrics]:
-        """Write the model with the fleet's tensors, and judge it on the validation data, or else on the training data."""
+        """Write the model with the fleet's tensors, and judge it on the validation or else the training data."""
         self._adopt(tensors)
         self._trainer.model.save(self._output)
         count = _Count(None)

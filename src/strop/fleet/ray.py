@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import secrets
 import site
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -45,6 +46,7 @@ def start(cpus: int | None = None) -> None:
         # folder has no cluster file. Only its workers get a home that it could look in.
         "HOME": os.devnull,
         "PYTHONUSERBASE": site.getuserbase(),
+        "RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(),  # it would keep one in that folder
     }
     with patch.dict(os.environ, quiet), patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False):
         ray.init("local", num_cpus=cpus, include_dashboard=False, runtime_env=workers)
