@@ -291,3 +291,14 @@ def test_buffers_after_the_flatbuffer(tmp_path):
     (tmp_path / "large.tflite").write_bytes(written.getvalue())
     assert generated("Model").GetRootAs(written.getvalue()).Buffers(1).Offset() > 2
     assert_agrees(tmp_path / "large.tflite")
+
+
+@pytest.mark.parametrize("floor", [[1e-3] * 3, [1.0] * 3, [9e-4, 1e-3, 1.1e-3]])
+def test_a_mel_filterbank_with_its_floor_as_a_bias_is_not_trained(floor, tmp_path):
+    b = Builder()
+    mel = b.op("FULLY_CONNECTED", b.op("ABS", b.input((1, 4))), abs(normal(3, 4)), np.array(floor, np.float32))
+    scores = b.op("FULLY_CONNECTED", b.op("LOG", mel), normal(2, 3), None)
+    model = load(b.returns(scores).save(tmp_path / "m.tflite"))
+    before = dict(model.weights)
+    strop.Trainer(model, optimizer=strop.SGD(0.1)).step(normal(4, 4), np.arange(4) % 2)
+    assert [x.shape for name, x in before.items() if (model.weights[name] != x).any()] == [(2, 3)]

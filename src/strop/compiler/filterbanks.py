@@ -11,6 +11,8 @@ from strop.graph.matmul import MatMul
 from strop.graph.movement import Assemble
 from strop.graph.window import Conv
 
+_SMALL = 0.02
+
 
 def filterbanks(graph: Graph) -> set[Node]:
     """The products that are filters. `graph` must be simplified."""
@@ -49,9 +51,10 @@ def _is_linear(node: Node, data: set[Value]) -> bool:
 
 
 def _is_floor(x: Value) -> bool:
-    """Some exporters give every convolution a bias, of zeros if need be."""
+    """Exporters give a layer a bias of zeros if it has none, or fold the floor into one, which quantising blurs."""
     while x.node.primitive.is_view and x.known is None:
         (x,) = x.node.inputs
     if x.node.inputs:
         return False
-    return x.scalar is not None or not x.node.primitive.evaluate().any()
+    array = x.node.primitive.evaluate()
+    return x.scalar is not None or bool((array >= 0).all() and ((array <= _SMALL).all() or array.min() == array.max()))
