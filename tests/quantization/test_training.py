@@ -161,3 +161,20 @@ def test_the_default_recipe_moves_codes_from_its_first_step(tmp_path):
     moved, saved = model.weights["wd_quantized"] - start, load(tmp_path / "tuned.onnx").weights["wd_quantized"] - before
     assert abs(moved).max() < tensors(path)["wd_scale"] / 2
     assert (saved * moved).sum() / (moved * moved).sum() == pytest.approx(1, abs=0.5)
+
+
+@pytest.mark.parametrize("mode", ["linear", "nearest"])
+def test_the_gradient_passes_a_resize_of_codes(tmp_path, mode):
+    nodes = [
+        node("Conv", "x w", "maps"),
+        node("QuantizeLinear", "maps scale zero", "codes"),
+        onnx.helper.make_node("Resize", ["codes", "", "factors"], ["large"], mode=mode),
+        node("DequantizeLinear", "large scale zero", "y"),
+    ]
+    stored = {"w": normal(2, 2, 1, 1), "scale": np.float32(0.05), "zero": np.uint8(128)}
+    stored["factors"], x = np.array([1, 1, 2, 2], np.float32), normal(3, 2, 4, 4)
+    path = write(make_model(nodes, {"x": x}, {"y": [3, 2, 8, 8]}, stored), tmp_path)
+    (y,), trainer = run_onnxruntime(path, {"x": x}), strop.Trainer(load(path), "mse", strop.SGD(0.5))
+    losses = [trainer.step(x, np.zeros_like(y)) for _ in range(10)]
+    assert losses[0] == pytest.approx(np.mean(y * y), rel=0.02)
+    assert losses[-1] < losses[0] / 10

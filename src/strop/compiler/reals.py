@@ -37,6 +37,12 @@ def without_rounding(graph: Graph) -> Graph:
 class _Floating:
     def __init__(self, graph: Graph) -> None:
         self._data = graph.downstream(graph.inputs)
+        self._codes: set[Value] = set()  # what is dequantised, and all of its own type that it is made from
+        for node in reversed(graph.nodes):
+            if isinstance(node.primitive, Dequantize):
+                self._codes.add(node.inputs[0])
+            elif node.outputs[0] in self._codes:
+                self._codes.update(x for x in node.inputs if x.dtype == node.outputs[0].dtype)
         self._origins: dict[Value, tuple[Value, Values]] = {}  # for codes: their real values, and scale and zero
 
     def __call__(self, node: Node, operands: Values) -> Value | Values | None:
@@ -55,6 +61,9 @@ class _Floating:
             return self._dequantized(*operands)
         if isinstance(primitive, Scan):
             return _scan(primitive, operands)
+        if isinstance(primitive, Cast) and node.outputs[0] in self._codes and node.inputs[0].dtype.kind == "f":
+            (x,) = operands  # codes that went through floats, as in a linear resize
+            return x + ops.stop_gradient(primitive(x).astype(x.dtype) - x)
         floated = {old.dtype for new, old in zip(operands, node.inputs, strict=True) if new.dtype != old.dtype}
         if not floated:
             return None
