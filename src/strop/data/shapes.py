@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from strop.errors import ShapeError, StropError
+from strop.formats.common.halves import is_half
 from strop.graph.types import Array, Shape
 
 # One sample's shape, with no batch axis. None stands for any length, or for any shape at all.
@@ -109,6 +110,6 @@ def _numbers(value: Any, name: str) -> Array:
         array = np.asarray(value)
     except (ValueError, TypeError, RuntimeError) as error:
         raise ShapeError(f"{name!r} is not an array: {error}") from error
-    if array.dtype.kind not in "biuf":
+    if array.dtype.kind not in "biuf" and not is_half(array.dtype):
         raise ShapeError(f"{name!r} must hold real numbers, but holds {array.dtype.name} values.")
     return array

@@ -182,6 +182,8 @@ class Learner:
             network = self.plan.network
         elif self.plan and (adapters := self.plan.adapters):
             network = Network(self._file, backend, lambda types: adapters.apply(self.network.graph(types)))
+        else:
+            network = network.scoring
         program = self.problem(arrays, network, tail).evaluation()
         return backend.compile(replace(program, graph=as_saved(program.graph, self._file.halves)))
 
