@@ -54,7 +54,10 @@ def lstm(call: Call) -> Sequence[Value] | None:
     gates, (data, state, memory) = layer.gates, (call.operand(at)[1] for at in (0, HIDDEN, CELL))
     cell_bits = 15 + round(float(np.log2(memory.scale)))
     if not 0 <= cell_bits <= 6:
-        raise ShapeError(f"Its cell state has the scale {memory.scale}, which is not one of 2**-15 to 2**-9.")
+        raise ShapeError(
+            f"Its cell state has the scale 2**{cell_bits - 15}, and LiteRT is right only from 2**-15 to 2**-9.",
+            remedy="Convert the model again, calibrated on data that takes the cell past 0.5 but not past 64.",
+        )
 
     def unit(gate: Gate) -> Any:
         own = call.intermediates[gate.position]
