@@ -266,6 +266,7 @@ case("sum of a broadcast", lambda x: ops.sum(ops.broadcast_to(x, (17, 3)), 0), (
 case("argmax and argmin", lambda x: (ops.argmax(x), ops.argmin(x, 0)), tied(5, 17))
 case("softmax with a mask", lambda x, keep: ops.softmax(ops.where(keep, x, -INF)), (3, 3), given(1, 0, 1, dtype=bool))
 case("softmax of large numbers", lambda x: (ops.softmax(x), ops.log_softmax(x)), given(-1e3, 0, 999, 1e3))
+case("normalize in groups", lambda x: ops.normalize(x.transpose(0, 3, 1, 2).reshape(2, 2, -1)), normal(2, 3, 5, 6))
 case("normalize far from zero", ops.normalize, uniform(19, 21, 3, 33))
 
 # Products.

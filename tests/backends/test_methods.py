@@ -11,6 +11,7 @@ from strop.compiler.steps import HostCall, Kernel
 from strop.graph import ops
 from strop.graph.core import Graph, Variable, trace
 from strop.graph.gradient import value_and_gradients
+from strop.graph.quantization import Requantize
 from strop.graph.types import INT32, type_of
 from strop.graph.window import sliding_window
 
@@ -58,6 +59,29 @@ def test_large_matrix_products(each_target, rows, depth, columns):
     arrays = layer_arrays(ops.matmul, normal(rows, depth), normal(depth, columns))
     function = with_adjoints(ops.matmul)
     assert max(relative_errors(function, arrays, compiled(function, arrays))) < 2e-6
+
+
+@pytest.mark.parametrize(
+    ("size", "strides", "padding"),
+    [
+        ((3, 3), (2, 2), [(1, 1), (0, 1)]),
+        ((1, 1), (2, 2), None),
+        ((5, 2), (2, 3), [(4, 2), (1, 0)]),
+        ((7,), (4,), [(3, 3)]),
+    ],
+)
+def test_strided_adjoints_of_wide_layers(size, strides, padding):
+    def layer(x, w):
+        return ops.conv(x, w, sliding_window(size, strides, None, padding))
+
+    function, arrays = (
+        with_adjoints(layer),
+        layer_arrays(layer, normal(2, *(10, 13)[: len(size)], 5), normal(*size, 5, 200)),
+    )
+    executable = compiled(function, arrays)
+    multiplied = sum(cost.products for cost in executable.profile(*arrays, runs=1))
+    assert multiplied < 3.4 * arrays[1].size * arrays[2].size / 200
+    assert max(relative_errors(function, arrays, executable)) < 2e-6
 
 
 WINOGRAD = {
@@ -156,6 +180,24 @@ def test_integer_products_are_exact(each_target, left, right, zeros):
     expected = compiled(function, arrays, backend="reference")(*arrays)
     for name, a, b in zip(INTEGER_LAYERS, executable(*arrays), expected, strict=True):
         np.testing.assert_array_equal(a, b, err_msg=name)
+
+
+@pytest.mark.parametrize("floor", [None, -5, -6])
+def test_requantising_is_exact(each_target, floor):
+    multipliers = np.array([1 << 30, (1 << 31) - 1, *RANDOM.integers(1 << 30, 1 << 31, 19)], np.int32)
+
+    def function(total):
+        for multiplier in (multipliers, multipliers[0]):
+            codes = (
+                Requantize(twice=True)(total, ops.constant(multiplier), ops.constant(31 + np.arange(21), INT32)) + -5
+            )
+            yield codes if floor is None else ops.maximum(codes, floor)
+
+    total = codes(np.int32, 600, 21) >> RANDOM.integers(1, 31, (600, 21), np.int32)
+    actual, expected = (
+        compiled(lambda x: list(function(x)), [total], backend=each)(total) for each in ("cpu", "reference")
+    )
+    np.testing.assert_array_equal(actual, expected)
 
 
 @pytest.mark.parametrize("name", ["dense", "padded", "stem"])

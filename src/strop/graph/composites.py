@@ -19,6 +19,7 @@ from strop.graph.batching import vectorize
 from strop.graph.core import Gradients, Graph, Primitive, Pullback, Value, Values, origin, trace
 from strop.graph.elementwise import Pointwise, equal, erf, exp, log1p, maximum, minimum, sigmoid, sqrt, tanh, where
 from strop.graph.gradient import linearize
+from strop.graph.movement import Reshape, broadcast_to, reshape
 from strop.graph.reduction import Axes, mean, resolve_axes
 from strop.graph.types import Array, TensorType, type_of
 
@@ -155,24 +156,39 @@ class Normalize(AlongAxes):
     epsilon: float
 
     def decompose(self, x: Value) -> Value:
-        centred, scale = self._statistics(x)
-        return centred * scale
-
-    def _statistics(self, x: Value) -> tuple[Value, Value]:
-        centred = x - self.average(x)
-        return centred, 1 / sqrt(self.average(centred * centred) + self.epsilon)
+        return self.linearize([False], x)[0][0]
 
     def linearize(self, wanted: Sequence[bool], x: Value) -> tuple[Values, Pullback]:  # type: ignore[override]
         # The gradient needs the scale, which is not a result, so the two are built together.
-        centred, scale = self._statistics(x)
+        channels = _grouped_channels(x) if self.axes == (x.ndim - 1,) else None
+        shape = (*x.shape[:-1], channels, x.shape[-1] // channels) if channels else x.shape
+        average = _group_average if channels else self.average
+        centred = reshape(x, shape) - average(reshape(x, shape))
+        scale = 1 / sqrt(average(centred * centred) + self.epsilon)
         y = centred * scale
 
         def pullback(upstream: Gradients) -> Gradients:
-            (g,) = upstream
-            assert g is not None
-            return ((g - self.average(g) - y * self.average(g * y)) * scale,)
+            assert upstream[0] is not None
+            g = reshape(upstream[0], shape)
+            return (reshape((g - average(g) - y * average(g * y)) * scale, x.shape),)
 
-        return (y,), pullback
+        return (reshape(y, x.shape),), pullback
+
+
+def _grouped_channels(x: Value) -> int | None:
+    """If `x` is a picture reshaped into groups of channels, as for group normalisation: how many are in a group."""
+    if not isinstance(x.node.primitive, Reshape) or not x.size:
+        return None
+    source = x.node.inputs[0].shape
+    cuts = [math.prod(source[at:]) for at in range(len(source) + 1)]
+    space = max(cut for cut in cuts if cut <= x.shape[-1])
+    return x.shape[-1] // space if 1 < space < x.shape[-1] and x.shape[-1] % space == 0 else None
+
+
+def _group_average(x: Value) -> Value:
+    """The mean over the last two axes, repeated for each channel. Sums by channel fill vectors; a group may not."""
+    sums = reduction.sum(x, -1, keepdims=True)
+    return broadcast_to(reduction.sum(sums, -2, keepdims=True), sums.shape) / math.prod(x.shape[-2:])
 
 
 def clip(x: Value, low: float = -math.inf, high: float = math.inf) -> Value:
