@@ -11,6 +11,8 @@ from served_models import W, X, dense, server_for
 from tflite_cases import make
 
 import strop
+from strop import ops
+from strop.formats.base import ModelFile
 from strop.formats.samediff import tables
 from strop.formats.samediff.messages import FlatArray, FlatInferenceRequest, FlatVariable
 from strop.serving import Client, GraphClient, InferenceRequest, OutputMode, ProfilingMode, ServingError, Status
@@ -167,3 +169,10 @@ def test_timings_come_when_asked_for(client):
     timings = ask(client, timestats=True).timings
     assert timings and set(timings) <= {"h", "y", "log", "total"} and sum(timings.values()) > 0
     assert not ask(client).timings
+
+
+def test_any_format_offers_its_inputs_weights_and_outputs_by_name(server):
+    given = {"x": ops.constant(X), "w": ops.constant(-W)}
+    values = ModelFile.values_by_name(server.registry.get("dense").file, given)
+    assert list(values) == ["x", "w", "y", "z"]
+    np.testing.assert_allclose(values["z"].known, X @ -W, atol=1e-5)

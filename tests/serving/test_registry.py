@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from onnx_models import make_model, node
+from onnx_models import make_graph, make_model, node
 from served_models import W, X, dense, eventually, server_for
 from tflite_cases import make
 
@@ -178,3 +178,16 @@ def test_state_belongs_to_a_sequence_and_survives_a_replacement(tmp_path):
         assert [total(one, 1, sequence_id=1, sequence_end=True), total(two, 10, sequence_id="b")] == [3, 21]
         with pytest.raises(ServingError, match="has ended"):
             total(one, 1, sequence_id=1)
+
+
+def test_a_run_that_never_ends_is_stopped(tmp_path):
+    flag, count = np.array(True), np.array(0, np.int64)
+    steps = [node("Identity", "go", "again"), node("Neg", "v", "w")]
+    body = make_graph(steps, {"i": count, "go": flag, "v": [1]}, {"again": flag, "w": [1]})
+    model = make_model([node("Loop", "_ on x", "y", body=body)], {"on": flag, "x": [1]}, {"y": [1]})
+    server = server_for(tmp_path, {"m.onnx": model.SerializeToString()}, limits=Limits(run_seconds=1))
+    with server, Client(server.http_url) as client:
+        with pytest.raises(ServingError) as caught:
+            client.infer("m", (True, np.ones(1)))
+        assert caught.value.status is Status.DEADLINE_EXCEEDED
+        assert client.infer("m", (False, np.ones(1)))[0] == 1
