@@ -1,13 +1,13 @@
 """An Adam step on `opencl` beside tinygrad, on the same OpenCL device, in turns.
 
 tinygrad lives in an environment of its own: python -m venv DIR && DIR/bin/pip install tinygrad numpy
+It also needs the system's OpenCL loader, which is Debian's ocl-icd-libopencl1.
 """
 
 import argparse
 import sys
 from contextlib import ExitStack
 from dataclasses import replace
-from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
@@ -32,9 +32,7 @@ def main() -> int:
     options = parser.parse_args()
     workloads = [each for each in WORKLOADS if each.name in options.only]
     ensure_exported(workloads)
-    # Debian has the loader only under its versioned name, which tinygrad does not look for.
-    loader = next(Path("/usr/lib").glob("*/libOpenCL.so.1"), "")
-    environment = {"DEV": "CL", "JITBEAM": options.beam, "OPENCL_PATH": str(loader)}
+    environment = {"DEV": "CL", "JITBEAM": options.beam}
     tinygrad = Side("tinygrad", "tinygrad", environment=environment, python=options.python)
     sides, passed = [tinygrad, Side("opencl", "strop", {"backends": ["opencl"]})], True
     print(f"{machine.describe()['cpu']}; Strop runs on {report('opencl').devices[0]}\n")

@@ -101,19 +101,13 @@ class SessionProgram(Executable):
         # A node that it has fused or rewritten is named after the old one, or after that one's result.
         nodes = draft(self._graph).model.graph.node
         origins = {name: re.sub(r"(?<=\))_\d+$", "", node.name) for node in nodes for name in (node.name, *node.output)}
-        microseconds = Counter[tuple[str, str]]()
+        microseconds, origin = Counter[tuple[str, str]](), next(iter(origins.values()))
         for event in events:
-            operator = event.get("args", {}).get("op_name")
-            if (
-                event["name"].endswith("_kernel_time")
-                and event["ts"] >= warm
-                and operator not in ("Scan", "Loop", "If")
-            ):
-                name = event["name"].removesuffix("_kernel_time")
-                stem = max(
-                    (each for each in origins if name.removeprefix("fused ").startswith(each)), key=len, default=""
-                )
-                microseconds[origins.get(stem, name), operator] += event["dur"]
+            operator, name = event.get("args", {}).get("op_name"), event["name"].removeprefix("fused ")
+            if name.endswith("_kernel_time") and event["ts"] >= warm and operator not in ("Scan", "Loop", "If"):
+                # One that it has added, such as a change of layout, is put down to the node before.
+                origin = origins.get(max(filter(name.startswith, origins), key=len, default=""), origin)
+                microseconds[origin, operator] += event["dur"]
         return [Cost(origin, operator, total / 1e6 / runs) for (origin, operator), total in microseconds.items()]
 
 

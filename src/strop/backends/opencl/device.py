@@ -13,7 +13,7 @@ from functools import cache, partial
 import numpy as np
 import pyopencl as cl
 
-from strop.backends.opencl.tiles import Profile
+from strop.backends.opencl.tiles import cpu_profile, gpu_profile
 from strop.errors import StropError
 from strop.graph.core import Variable, changed
 from strop.graph.types import Array, TensorType
@@ -68,10 +68,9 @@ class Device:
         self.queue = cl.CommandQueue(self.context, properties=cl.command_queue_properties.PROFILING_ENABLE)
         self.has_doubles = "cl_khr_fp64" in device.extensions
         if device.type & cl.device_type.CPU:
-            lanes = min(max(device.native_vector_width_float, 4), 16)
-            self.profile = Profile(lanes, 16 if lanes == 16 else 12, 4 * device.max_compute_units, 1, 4096)
+            self.profile = cpu_profile(device.max_compute_units, device.native_vector_width_float)
         else:
-            self.profile = Profile(4, 8, 512 * device.max_compute_units, min(64, device.max_work_group_size), 64)
+            self.profile = gpu_profile(device.max_compute_units, device.max_work_group_size)
         exact = device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
         self._options = ["-w", "-cl-denorms-are-zero", *["-cl-fp32-correctly-rounded-divide-sqrt"] * bool(exact)]
         self._programs: weakref.WeakValueDictionary[str, cl.Program] = weakref.WeakValueDictionary()

@@ -20,6 +20,16 @@ class Profile(NamedTuple):
     run: int  # the neighbouring elements that one work item should fill
 
 
+def cpu_profile(cores: int, lanes: int) -> Profile:
+    """A work item is a thread's whole attention. Only the widest vectors come with 32 registers."""
+    return Profile(min(max(lanes, 4), 16), 16 if lanes >= 16 else 12, 4 * cores, 1, 4096)
+
+
+def gpu_profile(units: int, largest_group: int) -> Profile:
+    """Loads of 128 bits and about 64 registers a work item are what Mali, Adreno and desktop GPUs have in common."""
+    return Profile(4, 8, 512 * units, min(64, largest_group), 64)
+
+
 class Tiling(NamedTuple):
     vector: int  # the loop that a vector's lanes lie along
     lanes: int

@@ -1,8 +1,11 @@
 """The backend that runs each primitive's NumPy meaning: slow, plain, and the judge of the others."""
 
+import timeit
+from functools import partial
+
 import numpy as np
 
-from strop.compiler.backend import Backend, Config, Executable, Program
+from strop.compiler.backend import Backend, Config, Cost, Executable, Program
 from strop.graph.types import Array
 
 
@@ -16,6 +19,16 @@ class Interpreted(Executable):
         for variable, contents in zip(self.program.updated, results[self.program.returned :], strict=True):
             variable.assign(contents)
         return results[: self.program.returned]
+
+    def profile(self, *inputs: Array, runs: int = 10) -> list[Cost]:
+        graph, costs = self.program.graph, []
+        held = dict(zip(graph.inputs, inputs, strict=True))
+        for node in graph.nodes:
+            run = partial(node.evaluate, *(held[x] for x in node.inputs))
+            held.update(zip(node.outputs, run(), strict=True))
+            if node.inputs and not node.primitive.is_view:
+                costs.append(Cost(str(node), node.primitive.title, timeit.timeit(run, number=runs) / runs))
+        return costs
 
 
 class ReferenceBackend(Backend):
