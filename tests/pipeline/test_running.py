@@ -29,6 +29,8 @@ def test_states_and_listeners():
         pipeline.on_state(events.append)
         pipeline.on_end(lambda: events.append("end"))
         assert pipeline.state == State.PAUSED
+        with pytest.raises(strop.StropError, match="not been started"):
+            list(pipeline.sink("appsink0"))
         pipeline.start()
         assert pipeline.state == State.PLAYING and not pipeline.wait(0.01)
         pipeline.stop()
@@ -176,6 +178,13 @@ def test_a_full_source_that_is_not_playing_refuses():
         pipeline.source("a").push(bytes(8))
         with pytest.raises(strop.StropError, match="Start the pipeline"):
             pipeline.source("a").push([1, 2])
+
+
+def test_a_trainer_that_could_not_save_is_refused_at_once(tmp_path):
+    mean_model(tmp_path, normal(1, 2), [1])
+    with pytest.raises(strop.StropError, match="model-save-path"):
+        Pipeline(f"""appsrc ! {tensors("2.1", "float32.float32")}
+            ! tensor_trainer model-config=mean.onnx model-save-path=a.bin""")
 
 
 def test_a_new_model_drops_no_frame(tmp_path):

@@ -21,12 +21,11 @@ Listener = TypeVar("Listener", bound=Callable[..., object])
 class Pipeline:
     """Elements linked as a gst-launch `description` says. Once it is made, every link is known to work.
 
-    It starts out paused. Leaving its `with` block closes it, and raises an element's error that `wait` has not.
+    It starts out paused. Leaving its `with` block closes it, and raises an element's error that nothing else has.
     """
 
     def __init__(self, description: str) -> None:
         self._runner = Runner()
-        self._reported = False
         self._close = weakref.finalize(self, self._runner.close)  # also at exit, so that files are completed
         try:
             build(description, self._runner)
@@ -49,28 +48,23 @@ class Pipeline:
 
     def wait(self, timeout: float | None = None) -> bool:
         """Wait for the end or a stop; False if `timeout` seconds pass first. Raises an element's error."""
-        try:
-            return self._runner.wait(None if timeout is None else require_amount("The timeout", timeout, 1e9))
-        except StropError as error:
-            self._reported |= error is self._runner.error
-            raise
+        return self._runner.wait(None if timeout is None else require_amount("The timeout", timeout, 1e9))
 
     def close(self) -> None:
         """Stop for good, complete the files being written, and free models and devices."""
         earlier = self._runner.error
         self._close.detach()
         self._runner.close()
-        if self._runner.error and not earlier:
-            self._reported = True
-            raise self._runner.error
+        if not earlier:
+            self._runner.raise_error()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self.close()
-        if kind is None and self._runner.error and not (self._reported or self._runner.listeners["error"]):
-            raise self._runner.error
+        if kind is None and not self._runner.reported:
+            self._runner.raise_error()
 
     def on_state(self, listener: Listener) -> Listener:
         """Call `listener(state)` after each change."""

@@ -53,9 +53,10 @@ def boolean(value: object) -> bool:
 
 def whole(least: int = 0, most: int = 2**63) -> Callable[[Any], int]:
     def read(value: object) -> int:
-        if not re.fullmatch(r"\s*[+-]?\d+\s*", str(value)) or not least <= int(str(value)) <= most:
+        match = re.fullmatch(r"\s*([+-]?\d+)(?:\.0*)?\s*", str(value))
+        if not match or not least <= int(match[1]) <= most:
             raise ValueError(f"expected a whole number from {least}" + (f" to {most}" if most < 2**63 else ""))
-        return int(str(value))
+        return int(match[1])
 
     return read
 

@@ -33,6 +33,7 @@ class Runner:
         self.playing = False  # every thread watches this
         self.ended = False
         self.error: StropError | None = None
+        self.reported = False  # whether the user has been handed that error
         self.listeners: dict[str, list[Callable[..., object]]] = {"state": [], "end": [], "error": []}
         self._lock = threading.RLock()
         self._stopping, self._idle = threading.Event(), threading.Event()
@@ -72,6 +73,10 @@ class Runner:
         return not thread.is_alive() or (ready is not None and not ready())
 
     @property
+    def has_started(self) -> bool:
+        return bool(self._threads)
+
+    @property
     def is_inside(self) -> bool:
         """Whether this is one of the pipeline's own threads, as in a listener."""
         return threading.current_thread() in self._threads
@@ -86,8 +91,7 @@ class Runner:
         with self._lock:
             if self._closing:
                 raise StropError("The pipeline is closed.", remedy="Make a new one.")
-            if self.error:
-                raise self.error
+            self.raise_error()
             if self.ended or not self._idle.is_set():
                 return
             self._stopping.clear()
@@ -106,9 +110,13 @@ class Runner:
         if not self._idle.wait(timeout):
             return False
         self._join()
-        if self.error:
-            raise self.error
+        self.raise_error()
         return True
+
+    def raise_error(self) -> None:
+        if self.error:
+            self.reported = True
+            raise self.error
 
     def close(self) -> None:
         with self._lock:
@@ -153,6 +161,7 @@ class Runner:
             if self.ended and not self.error:
                 self._tell("end")
             if self.error:
+                self.reported |= bool(self.listeners["error"])
                 self._tell("error", self.error)
             self._tell("state", State.PAUSED)
             if self._closing:

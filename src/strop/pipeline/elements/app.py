@@ -70,8 +70,7 @@ class AppSource(Element):
     def _require_room(self) -> None:
         if not self.is_live and threading.current_thread() is not self.thread and not self._mailbox.ended:
             self._mailbox.wait_for_room()
-        if self.runner.error:
-            raise self.runner.error
+        self.runner.raise_error()
         if self._mailbox.ended or self.runner.ended:
             raise StropError(f"{self} cannot take a frame after the end of its stream.")
         if self.runner.state == State.NULL:
@@ -145,6 +144,8 @@ class AppSink(Element):
 
     def __iter__(self) -> Iterator[Frame]:
         """Frames until the stream ends or the pipeline stops. An element's error is raised after the last."""
+        if not self.runner.has_started:
+            raise StropError(f"{self} has no frames, because the pipeline has not been started.")
         mailbox = self._mailbox
         with mailbox.lock:
             self._require_all()

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 
-from strop.errors import StropError
+from strop.errors import StropError, within
 from strop.graph.types import FLOAT64, Array, Shape
 from strop.pipeline.caps import TENSORS, Allowed, Caps
 from strop.pipeline.dimensions import dimensions_of, fitted, shape_of
@@ -61,6 +63,11 @@ class Training(TensorElement):
         self.batch_size = self.batch_size or self._trainer.defaults.batch_size
         if self.model_save_path:
             require_destination(self.model_save_path)
+            # An unfit format must come to light before the training.
+            with TemporaryDirectory() as folder, within("model-save-path"):
+                model.save(trial := Path(folder, self.model_save_path.name))
+                if self.update:
+                    load(trial)
         if self.num_validation_samples and not self.num_training_samples:
             raise StropError("With num-validation-samples it needs num-training-samples too.")
         self._filters = [x for x in self.runner.elements if x.name == self.update and isinstance(x, Filter)]
