@@ -158,6 +158,9 @@ def _require_destinations(model: Path, data: Path | None, output: Path, settings
     if not settings["overwrite"]:
         own = filter(None, [model, settings["weights"]])
         require_destination(output, sparing=own, remedy="Choose another name, or pass --overwrite.")
+        if output.suffix.lower() == ".ini" and settings["weights"]:  # its weights are written beside it
+            remedy = "Choose another name, or pass --overwrite."
+            require_destination(output.with_suffix(".bin"), sparing=[settings["weights"]], remedy=remedy)
     if report := settings["report"]:
         if report.resolve() == output.resolve():
             raise StropError(f"The report and the model cannot both be written to {output}.")

@@ -14,7 +14,7 @@ from strop.errors import ShapeError
 from strop.graph import noise, ops
 from strop.graph.core import Input, Value, Variable
 from strop.graph.parameters import Parameter, Role, Treatment
-from strop.graph.types import FLOAT32, Shape, TensorType
+from strop.graph.types import FLOAT32, Array, Shape, TensorType
 from strop.layers.initializers import Initializer, initial
 from strop.layers.registry import LayerSpec, WeightKeys
 
@@ -45,11 +45,12 @@ class Store:
     batch_size: int
     weights: dict[str, Declared] = field(default_factory=dict)
     held: dict[str, Any] = field(default_factory=dict)  # by the layer's name
+    values: int = 0  # in all the weights drawn
 
-    def fresh(self, name: str, shape: Shape, initializer: Initializer) -> np.ndarray[Any, Any]:
-        total = math.prod(shape) + sum(each.variable.value.size for each in self.weights.values())
-        if total > MOST_VALUES:
-            raise ShapeError(f"With {name!r} the model has {total:,} weights, and the limit is {MOST_VALUES:,}.")
+    def fresh(self, name: str, shape: Shape, initializer: Initializer) -> Array:
+        self.values += math.prod(shape)
+        if self.values > MOST_VALUES:
+            raise ShapeError(f"With {name!r} the model has {self.values:,} weights, and the limit is {MOST_VALUES:,}.")
         return initial(initializer, shape, np.random.default_rng([self.seed, zlib.crc32(name.encode())]))
 
 

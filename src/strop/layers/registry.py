@@ -46,6 +46,7 @@ class CommonKeys:
     input_dtype: TensorDtype = "fp32"
     loss_scale: Amount = 1
     engine: Literal["cpu", "gpu", "qnn"] = "cpu"
+    print: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,7 +62,6 @@ class WeightKeys(DecayKeys):
     disable_bias: bool = False
     weight_regularizer: Literal["none", "l2norm"] = "none"
     weight_regularizer_constant: Amount = 1
-    print: bool = False
 
 
 class LayerType(NamedTuple):

@@ -144,6 +144,8 @@ def _spliced(path: Path, texts: Mapping[str, str], opened: tuple[Path, ...]) -> 
             raise StropError("It is a backbone of itself.")
         limits.require_nesting(len(opened))
         specs = list(_layers(syntax.parse(syntax.read_text(path)), path.parent, (*opened, path.resolve())))
+        if not specs:
+            raise StropError("It has no layers.")
     # A file in another format stays frozen unless someone has asked, because NNTrainer cannot train it.
     return [x if x.type.name in backbone.TYPES and "trainable" not in texts else x.changed(**trainable) for x in specs]
 

@@ -18,7 +18,6 @@ from strop.layers.registry import register_layer
 class InPlaceKeys:
     inplace: bool = False
     inplace_direction: Literal["left", "right", "none"] = "none"
-    print: bool = False
 
 
 def _define_unary(name: str, function: Callable[[Value], Value]) -> None:

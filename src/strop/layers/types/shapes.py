@@ -29,7 +29,10 @@ def multiout(layer: Layer, x: Value) -> Values:
 
 
 @register_layer("flatten", keys=())
-def flatten(layer: Layer, x: Value, *, start_dimension: Axis = 1, end_dimension: Axis = 3) -> Value:
+def flatten(
+    layer: Layer, x: Value, *, start_dimension: Axis = 1, end_dimension: Axis = 3, target_shape: str = ""
+) -> Value:
+    """`target_shape` follows from the other keys, and is accepted so that a file which records it opens."""
     if start_dimension > end_dimension:
         raise ShapeError(f"Key 'start_dimension': {start_dimension} is after end_dimension, {end_dimension}.")
     ones = [1] * (end_dimension - start_dimension)
