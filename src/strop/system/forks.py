@@ -2,6 +2,7 @@
 
 import os
 import threading
+import weakref
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
@@ -9,14 +10,14 @@ T = TypeVar("T")
 
 
 class ForkSafeLock:
-    """A re-entrant lock for the life of the process. A child finds it free, even if another thread held it.
+    """A re-entrant lock. A child finds it free, even if another thread held it.
 
     A fork does not wait for it: the holder may need other locks that the forking thread has already taken.
     """
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
-        os.register_at_fork(after_in_child=self._forget_lost_holder)
+        _locks.add(self)
 
     def __enter__(self) -> None:
         self._lock.acquire()
@@ -41,3 +42,14 @@ class PerProcess(Generic[T]):
     def get(self) -> T:
         process = os.getpid()
         return self._made[process] if process in self._made else self._made.setdefault(process, self._make())
+
+
+_locks: weakref.WeakSet[ForkSafeLock] = weakref.WeakSet()
+
+
+def _free_locks() -> None:
+    for lock in _locks:
+        lock._forget_lost_holder()
+
+
+os.register_at_fork(after_in_child=_free_locks)
