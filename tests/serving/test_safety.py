@@ -247,3 +247,21 @@ def test_the_command_serves_until_sigterm(tmp_path):
         finally:
             process.send_signal(signal.SIGTERM)
         assert (process.wait(60), report["models"]) == (0, {"dense": 0})
+
+
+def test_grpc_calls_are_limited_by_those_under_way_and_not_by_their_rate(tmp_path):
+    answers, info = [], TensorsInfo([("x", "float32", X.shape)])
+    server = server_for(tmp_path, limits=Limits(connections=4, queue=8))
+    with server, Client(server.grpc_url) as client, ThreadPoolExecutor(12) as pool:
+        for each in [pool.submit(lambda: [client.infer("dense", X) for _ in range(100)]) for _ in range(3)]:
+            each.result()
+        server.registry.register("slow", Delegate(info, info, lambda _: answers.append(answer := Future()) or answer))
+        for _ in range(12):
+            pool.submit(client.infer, "slow", {"x": X})
+        try:
+            eventually(lambda: len(answers) == 12)
+            with pytest.raises(ServingError, match="12 calls are under way"):
+                client.infer("dense", X)
+        finally:
+            for answer in answers:
+                answer.set_result([X])

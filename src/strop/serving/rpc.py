@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import grpc
 from google.protobuf.message import DecodeError
@@ -20,6 +19,7 @@ from strop.serving.protos import MESSAGES, SERVICE, plain
 from strop.serving.served import awaited
 from strop.serving.service import Fields, Request, Service
 from strop.serving.tensors import datatype_of, from_list, from_raw, to_raw
+from strop.serving.threads import CallThreads
 
 
 def _parse(name: str, raw: bytes) -> Any:
@@ -137,8 +137,9 @@ def _unary(method: Callable[[bytes], bytes], request: bytes, context: grpc.Servi
 class _Router(grpc.GenericRpcHandler):
     """Callers are checked here, before their messages are read."""
 
-    def __init__(self, service: Service, inference: _Inference) -> None:
-        self._access = service.access
+    def __init__(self, service: Service, inference: _Inference, threads: CallThreads) -> None:
+        self._access, self._threads = service.access, threads
+        self._most_calls = service.registry.limits.connections + service.registry.limits.queue
         methods = inference.unary_methods() | GraphService(service.registry, service.access).methods()
         self._handlers: dict[str, Any] = {
             path: grpc.unary_unary_rpc_method_handler(partial(_unary, method)) for path, method in methods.items()
@@ -151,6 +152,8 @@ class _Router(grpc.GenericRpcHandler):
             self._access.require_no_page(headers["origin"].encode() if "origin" in headers else None)
             if not path.endswith(("/ServerLive", "/ServerReady")):
                 self._access.require_token(headers.get("authorization", "").encode())
+            if self._threads.busy >= self._most_calls:
+                raise ServingError(f"{self._most_calls} calls are under way, which is the limit.", Status.TOO_MANY)
         except ServingError as error:
             return grpc.stream_stream_rpc_method_handler(partial(_refuse, error))
         return self._handlers.get(path)
@@ -170,13 +173,9 @@ class RpcListener:
             "grpc.max_connection_idle_ms": min(limits.idle_seconds * 1000, 2**31 - 1),
         }
         self._inference = _Inference(service)
-        self._threads = ThreadPoolExecutor(limits.connections, "strop-grpc")
-        self._server = grpc.server(
-            self._threads,
-            [_Router(service, self._inference)],
-            options=list(options.items()),
-            maximum_concurrent_rpcs=limits.connections,
-        )
+        self._threads = CallThreads()
+        router = _Router(service, self._inference, self._threads)
+        self._server = grpc.server(cast(Any, self._threads), [router], options=list(options.items()))
         if tls:
             credentials = grpc.ssl_server_credentials([(tls[1].read_bytes(), tls[0].read_bytes())])
             self.port = self._server.add_secure_port(address, credentials)
