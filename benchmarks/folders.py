@@ -6,6 +6,7 @@ Times are of whole processes. Strop runs twice: with an empty kernel cache, then
 """
 
 import argparse
+import compileall
 import json
 import os
 import resource
@@ -17,6 +18,7 @@ from pathlib import Path
 
 from PIL import Image
 
+import strop
 from benchmarks import fashion
 from benchmarks.files import ensure_exported
 from benchmarks.workloads import WORKLOADS, Workload
@@ -81,6 +83,7 @@ def main() -> int:
     parser.add_argument("--pictures", type=int, default=2000)
     parser.add_argument("--skip-memory", action="store_true")
     options = parser.parse_args()
+    compileall.compile_dir(Path(strop.__file__).parent, quiet=1)  # as pip has done for PyTorch
     by_name = {each.name: each for each in WORKLOADS}
     ensure_exported(workloads := [by_name[name] for name in options.names])
     with tempfile.TemporaryDirectory() as name:
