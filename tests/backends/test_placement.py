@@ -30,11 +30,11 @@ EVERYTHING = bool(os.environ.get("STROP_ALL_BACKENDS"))
 ORT, EXECUTORS = "onnxruntime", ["linear", "dataflow"]
 FOUR = ["cpu", "reference", ORT, "opencl"]
 X, LABELS = normal(4, 3, 6, 6), np.array([0, 3, 4, 1])
-FLOAT_SAMPLES = ["mlperf_resnet8_float.tflite", "mlperf_ad_float.tflite", "mnist_cntk.onnx"]
+FLOAT_SAMPLES = ["mlperf_resnet8_float.tflite", "mnist_cntk.onnx"]
 MORE_SAMPLES = """mlperf_kws_float.tflite mlperf_vww_float.tflite mnist_lstm_float.tflite deeplabv3_257_float.tflite
 face_detection_short_fp16.tflite face_detection_full_sparse.tflite selfie_segmentation_fp16.tflite hand_recrop.tflite
 dilated_conv.tflite movie_review_text.tflite one_from_onnx.circle one_while.circle ultraface_slim_320.onnx
-yunet_s_dynamic.onnx ppocr_cls.onnx basic_pitch.onnx dtln_1.onnx sklearn_logreg_iris.onnx"""
+mlperf_ad_float.tflite yunet_s_dynamic.onnx ppocr_cls.onnx basic_pitch.onnx dtln_1.onnx sklearn_logreg_iris.onnx"""
 
 
 @pytest.fixture

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import io
 import json
 import zipfile
@@ -216,8 +215,7 @@ def _read_settings(manifest: Mapping[str, Any], root: str, files: Mapping[str, b
         if root + path not in files:
             raise StropError(f"Its manifest names {path!r}, which is not in the package.")
         raw = files[root + path]
-        encoding = "utf-16" if raw[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
-        for number, line in enumerate(raw.decode(encoding, "replace").splitlines(), 1):
+        for number, line in enumerate(raw.decode(json.detect_encoding(raw), "replace").splitlines(), 1):
             key, equals, value = line.partition("#")[0].partition("=")
             if key.strip() and not equals:
                 raise StropError(f"Line {number} of {path} is {line.strip()[:80]!r}.", remedy="Write KEY=value.")

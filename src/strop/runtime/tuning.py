@@ -97,10 +97,9 @@ class TunedBackend(MixedBackend):
             raise failure
         seconds = _race({name: partial(each, *inputs) for name, each in compiled.items()})
         best = _winner(seconds)
-        mixture = self._mixture(trial, {name: compiled[name] for name in seconds}, seconds, inputs)
         choice = choices[best]
-        if mixture:
-            with suppress(UnsupportedError):
+        with suppress(UnsupportedError):
+            if mixture := self._mixture(trial, {name: compiled[name] for name in seconds}, seconds, inputs):
                 rivals = {False: compiled[best], True: self.compile_choice(mixture, trial)}
                 choice = mixture if _winner(_race({key: partial(x, *inputs) for key, x in rivals.items()})) else choice
         _cache().put(self._key(program), json.dumps(choice).encode())

@@ -21,6 +21,7 @@ from strop.graph.core import Graph, Variable, last_change
 from strop.graph.types import Array
 from strop.system.deadline import check_deadline, deadline
 from strop.system.forks import PerProcess
+from strop.system.signals import deferred_signals
 
 # After this many runs with no change, weights become the session's own again, which lets it pack them.
 _SETTLING_RUNS = 200
@@ -66,8 +67,10 @@ class SessionProgram(Executable):
         with self._lock.get():
             self._follow_changes()
             results = self._run(self._session.get(), inputs)
-            for variable, contents in zip(program.updated, results[program.returned :], strict=True):
-                variable.assign(contents)
+            if program.updated:
+                with deferred_signals():
+                    for variable, contents in zip(program.updated, results[program.returned :], strict=True):
+                        variable.assign(contents)
         return results[: program.returned]
 
     def _run(self, session: Any, inputs: tuple[Array, ...]) -> list[Array]:

@@ -25,7 +25,7 @@ from strop.graph.types import INT64, Array, TensorType
 from strop.system.deadline import check_deadline, deadline
 from strop.system.signals import deferred_signals
 
-_FAULT = TensorType(INT64, (2,))  # the number of the first kernel to meet an index out of range, and that index
+_FAULT = TensorType(INT64, (3,))  # the first kernel to meet an index out of range, that index, and its axis's length
 _MOST_QUEUED = 512  # launches, so that a long loop neither fills the driver's memory nor ignores Ctrl-C
 
 
@@ -229,11 +229,9 @@ class DeviceProgram(Executable):
             for step, event in self._queued:
                 self._seconds[step] += event.profile.end - event.profile.start
         self._queued = []
-        number, index = self._device.download(self._fault, _FAULT).tolist() if self._checking else (0, 0)
+        number, index, length = self._device.download(self._fault, _FAULT).tolist() if self._checking else (0, 0, 0)
         if number:
-            step = self._checking[number - 1]
-            lengths = [term.detail.length for term in step.nest.terms if term.op in ("gather", "scatter")]
-            raise StropError(f"{step.origin}: {out_of_range(index, min(lengths))}")
+            raise StropError(f"{self._checking[number - 1].origin}: {out_of_range(index, length)}")
         if not self._committing:
             check_deadline()
 
@@ -256,7 +254,4 @@ def _buffers(step: Step) -> list[Buffer]:
 
 
 def _work(step: Step) -> str:
-    if not isinstance(step, Kernel):
-        return "fill"
-    nest = step.nest
-    return "kernel " + "x".join(map(str, nest.sizes))
+    return "kernel " + "x".join(map(str, step.nest.sizes)) if isinstance(step, Kernel) else "fill"

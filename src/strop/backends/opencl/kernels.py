@@ -142,7 +142,7 @@ class _Tile:
         index = code.declare(
             "long", f"{given} < 0 ? {given} + {length} : {given}" if source.dtype.kind == "i" else given
         )
-        report = f"if (!fault[0] || fault[0] == signature) {{ fault[0] = signature; fault[1] = {given}; }}"
+        report = f"if (!fault[0]) {{ fault[0] = signature; fault[1] = {given}; fault[2] = {length}; }}"
         code.lines.append(f"if ({index} < 0 || {index} >= {length}) {{ {report} {index} = 0; }}")
         return index
 
