@@ -37,8 +37,8 @@ class IniFile(ModelFile):
         self.labels, self.preprocessing = description.labels, description.preprocessing
         with within(str(path)):
             store = Store(seed, description.keys.batch_size)
-            for spec in description.layers if weights else ():
-                if spec.type.name in backbone.TYPES and (tuned := _beside(weights, spec)).exists():
+            for spec in description.layers:
+                if weights and spec.type.name in backbone.TYPES and (tuned := _beside(weights, spec)).exists():
                     store.held[spec.name] = Backbone(tuned)
             self._assemble(description.layers, store)
             if weights:

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Annotated, Any, Literal, NamedTuple, TypeAlias
+from typing import Annotated, Any, Literal, TypeAlias
 
 from strop.errors import StropError, UnsupportedError
 from strop.layers.properties import (
@@ -135,7 +135,8 @@ def _adamw(
 OPTIMIZERS: dict[str, Callable[..., Update]] = {"sgd": _sgd, "adam": _adam, "adamw": _adamw}
 
 
-class Rates(NamedTuple):
+@dataclass(frozen=True)
+class Rates:
     """A learning rate for each step, counted from 0. Called as a schedule, it gives the factor on `usual`."""
 
     usual: float
