@@ -19,7 +19,7 @@ from strop import demo
 
 pytestmark = pytest.mark.engine("flwr")
 PAGE = (Path(__file__).parents[2] / "docs/fleet.md").read_text(encoding="utf-8")
-SAMPLES, ROUNDS, PATIENCE = 8000, 8, 1200
+SAMPLES, ROUNDS, PATIENCE = 8000, 10, 1200
 LINK = "127.0.0.1:8000"
 
 

@@ -3,12 +3,14 @@
 import copy
 
 import numpy as np
+import onnx
 import pytest
 import text_models
 from onnx_models import corpus_model, normal
 from text_models import classifier, samples
 
 import strop
+from strop.fleet.parcel import Parcel
 from strop.fleet.shares import Crew
 
 INI = """
@@ -108,6 +110,17 @@ def test_dropout_and_penalties(tmp_path):
 def test_a_quantised_file():
     path, data = corpus_model("hello_world_int8.tflite"), (abs(normal(16, 1)), normal(16, 1))
     assert_same_run(lambda: strop.Trainer(load(path), optimizer=strop.SGD(0.01)), data, 1e-4)
+
+
+def test_a_parcel_holds_the_model_as_it_is_now_with_its_external_data(tmp_path):
+    path, x = tmp_path / "external.onnx", samples(3)[0]
+    onnx.save(onnx.load(classifier(tmp_path, "n")), path, save_as_external_data=True, size_threshold=0)
+    model = strop.load(path)
+    model.replace_head(5)
+    parcel, expected = Parcel(model), model(x)
+    for each in tmp_path.iterdir():
+        each.unlink()
+    np.testing.assert_allclose(parcel.open(threads=1)(x), expected, atol=1e-6)
 
 
 def test_a_step_that_is_not_finite_changes_nothing(tmp_path):

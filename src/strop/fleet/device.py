@@ -14,7 +14,7 @@ import numpy as np
 from strop.data import Loader
 from strop.errors import StropError
 from strop.graph.types import Array
-from strop.training.fitting import Progress
+from strop.training.fitting import Listener, Progress
 from strop.training.objective import Metrics
 from strop.training.trainer import Trainer
 
@@ -57,8 +57,9 @@ class Device:
         self._adopt(tensors)
         if rate is not None:
             self._trainer.learning_rate = rate
-        count, seed = _Count(self._options.get("progress")), self._options.get("seed", 0) + round
-        history = self._trainer.fit(self._data, **self._options | {"seed": seed, "progress": count})
+        count = _Count(self._options.get("progress"))
+        options: dict[str, Any] = self._options | {"seed": (self._options.get("seed") or 0) + round, "progress": count}
+        history = self._trainer.fit(self._data, **options)
         return count.samples, history[-1] if history else {}
 
     def evaluate(self, tensors: Mapping[str, Array]) -> tuple[int, Metrics]:
@@ -88,7 +89,7 @@ class Device:
 class _Count:
     """Counts a pass's samples, which a stream does not tell beforehand."""
 
-    def __init__(self, listener: Any) -> None:
+    def __init__(self, listener: Listener | None) -> None:
         self.samples, self._listener = 0, listener
 
     def __call__(self, progress: Progress) -> None:

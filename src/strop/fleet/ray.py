@@ -157,8 +157,7 @@ class _Predictor:
         if missing := [name for name in self._columns if name not in batch]:
             remedy = f"Choose `columns` from {list(batch)}."
             raise StropError(f"The dataset has no column {missing[0]!r}.", remedy=remedy)
-        # Lists, as Parquet and JSON hold them, arrive as an array of arrays.
-        inputs = [np.array(x.tolist()) if x.dtype == object else x for x in map(batch.__getitem__, self._columns)]
+        inputs = [_dense(batch[name], name) for name in self._columns]
         outputs = self._model.run(tuple(inputs))
         kept = {name: x for name, x in batch.items() if name not in self._columns}
         for name, y in outputs.items():
@@ -169,3 +168,14 @@ class _Predictor:
             if y.shape[:1] != inputs[0].shape[:1]:
                 raise ShapeError(f"Output {name!r} has the shape {list(y.shape)}, not a row for each sample.")
         return kept | outputs
+
+
+def _dense(column: Any, name: str) -> Array:
+    """Lists, as Parquet and JSON hold them, arrive as arrays of arrays."""
+    array = np.asarray(column)
+    if array.dtype != object or not array.ndim:
+        return array
+    rows = [_dense(each, name) for each in array]
+    if len({each.shape for each in rows}) != 1:
+        raise ShapeError(f"The lists in column {name!r} differ in length.", remedy="Pad them, or use batch_size=1.")
+    return np.stack(rows)
