@@ -74,9 +74,9 @@ def losses(model, x, labels, steps=5, rate=0.002):
 @pytest.mark.parametrize("name", FLOAT_SAMPLES + MORE_SAMPLES.split() * EVERYTHING)
 def test_random_placements_give_the_same_outputs(name, executor):
     single = strop.load(corpus_model(name), precision="float32")
-    inputs = dict(
-        zip(single.inputs.names, example_inputs(single.network, single.network.example_shapes()), strict=True)
-    )
+    shapes = [each.shape for each in single.inputs]
+    shapes = single.network.example_shapes() if any(None in each for each in shapes) else shapes
+    inputs = dict(zip(single.inputs.names, example_inputs(single.network, shapes), strict=True))
     found = randomly_placed(corpus_model(name), 1 + EVERYTHING * EXECUTORS.index(executor), executor).run(inputs)
     assert_close(list(found.values()), list(single.run(inputs).values()), 1e-4)
 

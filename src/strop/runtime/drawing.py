@@ -20,8 +20,9 @@ _COLOURS = ("#dbe9f6", "#fde5c8", "#d9f0d3", "#ecdcf2", "#f6d9d9")
 
 def partition_of(network: Network) -> Partition | None:
     """That of a call on one sample."""
-    shapes, backend = network.example_shapes(), network.backend
+    backend = network.backend
     try:
+        shapes = network.example_shapes()
         batch = network.batch(shapes)
         program = Program(trace(lambda *inputs: batch.predict(inputs, backend.threads), batch.types))
     except ContentsNeeded:
