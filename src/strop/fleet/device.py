@@ -32,7 +32,8 @@ class Device:
     ) -> None:
         if not isinstance(trainer, Trainer):
             raise StropError(f"{trainer!r} is not a trainer.", remedy="Pass a strop.Trainer.")
-        self._trainer, self._output, self._options = trainer, Path(output), {"epochs": 1} | options
+        self._trainer, self._output = trainer, Path(output)
+        self._options: dict[str, Any] = {"epochs": 1} | options
         if self._output.resolve() == trainer.model.network.file.path.resolve():
             raise StropError(f"Each round starts from {output}, so it cannot be the output.", remedy="Name another.")
         if "checkpoint" in options:
