@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
@@ -16,6 +15,7 @@ from strop.errors import ShapeError, StropError, UnsupportedError
 from strop.graph.operators import Operators
 from strop.graph.types import Array, DType, Shape, TensorType, aligned_empty, compact, type_of
 from strop.system.deadline import check_deadline
+from strop.system.lazy import cached_property
 
 Values: TypeAlias = tuple["Value", ...]
 Gradients: TypeAlias = Sequence["Value | None"]

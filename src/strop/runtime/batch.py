@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 
 from strop.compiler.arrange import arrange_weights
 from strop.compiler.independence import samples_are_independent
@@ -16,6 +15,7 @@ from strop.graph.core import Graph, Input, Value, Values, Variable, trace
 from strop.graph.scan import Results
 from strop.graph.types import TensorType, replace_axis
 from strop.runtime.axes import batch_axis
+from strop.system.lazy import cached_property
 
 Importer = Callable[[Sequence[TensorType]], Graph]
 

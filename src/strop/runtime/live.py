@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 from strop.compiler.pieces import Split
 from strop.errors import ShapeError
@@ -14,6 +13,7 @@ from strop.graph import noise, ops
 from strop.graph.core import Graph, Value, Values, Variable
 from strop.graph.scan import Results
 from strop.runtime.batch import Batch, FreeBatch
+from strop.system.lazy import cached_property
 
 
 @dataclass(frozen=True)

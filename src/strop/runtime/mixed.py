@@ -6,7 +6,7 @@ import dataclasses
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from functools import cached_property, partial
+from functools import partial
 
 import numpy as np
 
@@ -21,6 +21,7 @@ from strop.graph.types import Array
 from strop.runtime.executors import Dataflow, ExecutorName, linear
 from strop.runtime.stages import COPIES, Placed, Staged
 from strop.system.forks import PerProcess
+from strop.system.lazy import cached_property
 
 # The backend that a node of the file is asked to run on, if any, from its label.
 Rule = Callable[[str], "str | None"]

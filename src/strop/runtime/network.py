@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import cached_property
 
 from strop.compiler.backend import Backend, Executable, Program
 from strop.compiler.recognise import recognise
@@ -30,6 +29,7 @@ from strop.runtime.objects import compile_imported, holds_objects
 from strop.runtime.quantized import Following, settled_revision
 from strop.runtime.segments import SampleBySample, Segmented
 from strop.runtime.tensors import TensorsInfo, show_shape
+from strop.system.lazy import cached_property
 
 PROGRAMS_KEPT = 32
 GRAPHS_KEPT = 8
