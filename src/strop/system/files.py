@@ -19,6 +19,7 @@ def atomic_write(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
     target = path.resolve()  # write through a link, not over it
     draft = target.with_name(DRAFTS.replace("*", secrets.token_hex(8)))
     try:
+        require_replaceable(path)
         file = draft.open("xb")
         try:
             with file:
@@ -35,6 +36,12 @@ def atomic_write(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
             _sync_folder(target.parent)
     except OSError as error:
         raise StropError(f"Cannot write {path}: {error.strerror or error}.") from error
+
+
+def require_replaceable(path: Path) -> None:
+    """A rename would put a file in the place of a pipe or a device."""
+    if path.exists() and not path.is_file():
+        raise StropError(f"Cannot write {path}: it is not an ordinary file.", remedy="Give a file's name.")
 
 
 def _sync_folder(folder: Path) -> None:
