@@ -6,7 +6,7 @@ from typing import NamedTuple
 from strop.errors import ShapeError
 from strop.formats.base import TensorInfo
 from strop.graph.types import Shape
-from strop.runtime.tensors import show_shape
+from strop.runtime.tensors import fits, show_shape
 
 Declared = Sequence[int | None]
 
@@ -57,7 +57,7 @@ def find_sample_axes(inputs: Sequence[TensorInfo], shapes: Sequence[Shape], time
 def require_ranks(inputs: Sequence[TensorInfo], shapes: Sequence[Shape]) -> None:
     for info, shape in zip(inputs, shapes, strict=True):
         if len(shape) != len(info.shape):
-            lacks_batch = len(shape) == len(info.shape) - 1 and _fits(shape, info.shape[1:])
+            lacks_batch = fits(shape, info.shape[1:])
             raise _mismatch(info, shape, "Add the batch axis, as in x[None]." if lacks_batch else "")
 
 
@@ -65,17 +65,13 @@ def require_shapes(inputs: Sequence[TensorInfo], shapes: Sequence[Shape], found:
     """Only a batch that the file fixed at 1 may differ from what is declared, and by the same in every input."""
     for info, shape, axis in zip(inputs, shapes, found.axes, strict=True):
         stretched = axis if found.declared == 1 else None
-        if not _fits(shape, [None if at == stretched else n for at, n in enumerate(info.shape)]):
+        if not fits(shape, [None if at == stretched else n for at, n in enumerate(info.shape)]):
             raise _mismatch(info, shape, "" if stretched is None else f"Only axis {axis}, the batch, may differ.")
         if axis is not None and shape[axis] != found.samples:
             other = inputs[leading_input(inputs)].name
             raise ShapeError(f"Input {info.name!r} has {shape[axis]} samples, but {other!r} has {found.samples}.")
     if found.samples == 0 and found.declared != 0 and not inputs[leading_input(inputs)].dtype.hasobject:
         raise ShapeError(f"Input {inputs[leading_input(inputs)].name!r} has no samples.")
-
-
-def _fits(shape: Shape, declared: Declared) -> bool:
-    return all(wanted in (None, n) for n, wanted in zip(shape, declared, strict=True))
 
 
 def _mismatch(info: TensorInfo, shape: Shape, remedy: str) -> ShapeError:
