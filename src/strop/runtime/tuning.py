@@ -36,6 +36,7 @@ T = TypeVar("T")
 
 _FORMAT = 1  # of what is remembered
 _ROUNDS, _BURST_SECONDS, _BUDGET_SECONDS = 9, 0.01, 3
+_WARMING_CALLS = 32
 _MARGIN = 1.03  # by which a later choice must beat an earlier one
 _HOPELESS = 3  # times slower than the best
 _PROBE_BYTES = 1 << 20
@@ -174,7 +175,12 @@ def _cache() -> KernelCache:
 
 
 def _race(calls: Mapping[T, Callable[[], object]]) -> dict[T, float]:
-    """Interleaved medians. Those that prove hopeless drop out."""
+    """Each one's best median over interleaved bursts, since other work only ever adds time. The hopeless drop out."""
+    for call in calls.values():  # a backend may take some calls to find its stride, as `cpu` does its team
+        began = time.perf_counter()
+        for _ in range(_WARMING_CALLS):
+            if time.perf_counter() - began < _BUDGET_SECONDS / 10:
+                call()
     times: dict[T, list[float]] = {key: [] for key in calls}
     began = time.perf_counter()
     for turn in range(_ROUNDS):
@@ -186,10 +192,10 @@ def _race(calls: Mapping[T, Callable[[], object]]) -> dict[T, float]:
                 burst.append(time.perf_counter() - before)
             own.append(statistics.median(burst[1:]))  # the first finds the caches as another left them
         best = min(map(min, times.values()))
-        times = {key: own for key, own in times.items() if not turn or min(own) <= _HOPELESS * best}
+        times = {key: own for key, own in times.items() if turn < 2 or min(own) <= _HOPELESS * best}
         if len(times) == 1 or (turn >= 2 and time.perf_counter() - began > _BUDGET_SECONDS):
             break
-    return {key: statistics.median(own) for key, own in times.items()}
+    return {key: min(own) for key, own in times.items()}
 
 
 def _winner(seconds: Mapping[T, float]) -> T:
