@@ -91,3 +91,20 @@ def test_inputs_must_agree_on_the_batch(tmp_path):
     model = strop.load(write(tmp_path, "(float[1, 3] a, float[1, 3] b) => (float[1, 3] y) { y = Add(a, b) }"))
     with pytest.raises(strop.StropError, match="'b' has 1 samples, but 'a' has 4"):
         model(np.ones((4, 3)), np.ones((1, 3)))
+
+
+@pytest.mark.parametrize("ending", ["Softmax<axis = 1>", "Tanh"])
+@pytest.mark.parametrize("count", [2, 5, 257])
+def test_a_squeeze_that_would_take_the_batch_axis_from_a_piece_of_one(tmp_path, ending, count):
+    def model(middle):
+        body = f"{{ a = MatMul(x, w) b = {middle}(a) y = {ending}(b) }}"
+        return write(tmp_path, "(float[N, 4] x) => (float[N, 3] y)" + body, w=normal(4, 3))
+
+    path, x, y = model("Squeeze"), normal(count, 4), normal(count, 3)
+    squeezing, plain = strop.load(path, threads=2), strop.load(model("Identity"), threads=2)
+    assert_allclose(squeezing(x), judge(path, x)[0], atol=1e-5)
+    for each in (squeezing, plain):
+        trainer = strop.Trainer(each, "mse", strop.SGD(0.5))
+        trainer.step(x, y)
+        trainer.step(x[:1], y[:1])  # a short last batch
+    assert_allclose(squeezing.weights["w"], plain.weights["w"], atol=1e-5)

@@ -9,6 +9,7 @@ from strop.compiler.arrange import arrange_weights
 from strop.compiler.independence import samples_are_independent
 from strop.compiler.pieces import Split, in_pieces, measure, ranked_splits
 from strop.compiler.simplify import simplify
+from strop.errors import ShapeError
 from strop.graph import ops
 from strop.graph.batching import vectorize
 from strop.graph.core import Graph, Input, Value, Values, Variable, trace
@@ -149,6 +150,23 @@ class FreeBatch(Batch):
             return Graph([x for x in inputs if x not in shared], graph(*inputs))
 
         return samples_are_independent(of_samples(2), of_samples(3))
+
+    @cached_property
+    def _keeps_one_sample(self) -> bool:
+        """Whether one sample goes through as several do. A Squeeze with no axes would take the batch axis too."""
+        try:
+            shapes = [y.shape for y in self.imported(1).outputs]
+        except ShapeError:
+            return False
+        pairs = zip(self.imported(2).outputs, self.output_axes, strict=True)
+        return shapes == [replace_axis(y.shape, axis, 1) for y, axis in pairs]
+
+    def _apply(self, samples: int, inputs: Sequence[Value]) -> Sequence[Value]:
+        if samples > 1 or not self.independent or self._keeps_one_sample:
+            return super()._apply(samples, inputs)
+        pairs = zip(inputs, self.input_axes, strict=True)
+        twice = [x if axis is None else ops.broadcast_to(x, (2, *x.shape[1:])) for x, axis in pairs]
+        return [y[:1] for y in super()._apply(2, twice)]
 
 
 class VectorizedBatch(Batch):
