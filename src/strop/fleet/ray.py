@@ -79,11 +79,13 @@ def _even_part(workers: int) -> int:
 
 
 class _Worker:
-    def __init__(self, replica: Replica) -> None:
-        self._replica = replica
+    _replica: Replica | None = None
 
-    def work(self, share: Share, tensors: Mapping[str, Array]) -> list[Array]:
-        return self._replica.work(share, tensors)
+    def work(self, stored: list[Any], share: Share, tensors: Mapping[str, Array]) -> list[Array]:
+        """Ray fetches no reference that is in a list, so the replica travels only to a worker that has just started."""
+        replica: Replica = self._replica or ray.get(stored)[0]
+        self._replica = replica
+        return replica.work(share, tensors)
 
 
 class _Actors(Crew):
@@ -94,14 +96,15 @@ class _Actors(Crew):
 
     def hire(self, replica: Replica) -> None:
         kind = ray.remote(num_cpus=self.threads, max_restarts=self._restarts, max_task_retries=-1)(_Worker)
-        self._replica = ray.put(replica)  # a restart needs it again
-        self._actors = [kind.remote(self._replica) for _ in range(self.size)]
+        self._stored = [ray.put(replica)]
+        self._actors = [kind.remote() for _ in range(self.size)]
 
     def publish(self, tensors: dict[str, Array]) -> None:
         self._tensors = ray.put(tensors)
 
     def work(self, shares: Sequence[Share]) -> list[list[Array]]:
-        calls = [actor.work.remote(share, self._tensors) for actor, share in zip(self._actors, shares, strict=False)]
+        pairs = zip(self._actors, shares, strict=False)
+        calls = [actor.work.remote(self._stored, share, self._tensors) for actor, share in pairs]
         try:
             return list(ray.get(calls))
         except ray.exceptions.RayTaskError as error:
