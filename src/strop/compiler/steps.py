@@ -118,6 +118,10 @@ class Term(NamedTuple):
     def writes(self) -> bool:
         return self.op in ("store", "add_to", "scatter")
 
+    @property
+    def may_fail(self) -> bool:
+        return isinstance(self.detail, Indexing) or (isinstance(self.detail, Mixing) and self.detail.guarded)
+
 
 class Nest(NamedTuple):
     """Loops over `sizes` and what happens at each point: all that a kernel depends on, and so its key in a cache."""
@@ -168,6 +172,11 @@ class Step:
         yield self
 
     @property
+    def may_fail(self) -> bool:
+        """Whether it can stop a run, or keep it going for ever."""
+        return False
+
+    @property
     def commits(self) -> bool:
         """Whether it changes a variable."""
         return any(writes and isinstance(buffer, Stored) for buffer, writes in self.touches())
@@ -177,6 +186,10 @@ class Step:
 class Kernel(Step):
     nest: Nest
     operands: list[tuple[Buffer, int]]  # and the offset of the first point's element
+
+    @property
+    def may_fail(self) -> bool:
+        return any(term.may_fail for term in self.nest.terms)
 
     def touches(self) -> Iterator[tuple[Buffer, bool]]:
         terms = self.nest.terms
@@ -202,6 +215,10 @@ class HostCall(Step):
     inputs: list[View]
     outputs: list[View]
 
+    @property
+    def may_fail(self) -> bool:
+        return True
+
     def touches(self) -> Iterator[tuple[Buffer, bool]]:
         yield from ((view.buffer.root, False) for view in self.inputs)
         yield from ((view.buffer, True) for view in self.outputs)
@@ -213,6 +230,10 @@ class Test(Step):
 
     flag: View
     wanted: bool
+
+    @property
+    def may_fail(self) -> bool:
+        return True
 
     def touches(self) -> Iterator[tuple[Buffer, bool]]:
         yield self.flag.buffer.root, False
@@ -229,6 +250,10 @@ class Loop(Step):
     def cursor(self, parent: Buffer, size: int, per_step: int = 0, per_thread: int = 0) -> Cursor:
         self.cursors.append(Cursor(parent.dtype, size, self.body, parent, per_step, per_thread))
         return self.cursors[-1]
+
+    @property
+    def may_fail(self) -> bool:
+        return any(step.may_fail for step in self.body.steps)
 
     def walk(self) -> Iterator[Step]:
         yield self

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -52,13 +51,9 @@ def _supports(target: Target, node: Node) -> bool:
 
 
 def plan_for(program: Program, target: Target, threads: int, precision: Precision) -> Plan:
-    """The quickest plan that is safe and, if that can be done, within the program's room."""
+    """The quickest plan that, if it can be done, is within the program's room."""
     if not program.may_page:
         plan = Plan(program, target, threads, precision)
-        after_commit = itertools.dropwhile(lambda step: not step.commits, plan.main.steps)
-        # A run that a guard stops is made again, so it must not have changed anything.
-        if any(is_guard(inner) for step in after_commit for inner in step.walk()):
-            plan = Plan(program, target, threads, "float32")
         if plan.working_bytes <= program.room:
             return plan
     return Plan(program, target, threads, "float32", frugal=True)

@@ -46,6 +46,10 @@ class Group(Step):
         return any(term.writes for term in self.terms)
 
     @property
+    def may_fail(self) -> bool:
+        return any(term.may_fail for term in self.terms)
+
+    @property
     def scatters(self) -> bool:
         return any(term.op == "scatter" for term in self.terms)
 

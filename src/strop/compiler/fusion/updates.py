@@ -27,8 +27,11 @@ def write_back(placement: Placement, values: Sequence[Value], targets: Sequence[
     last_use: dict[Buffer, Step] = {}
     for step in sorted(block.steps, key=lambda step: step.position):
         last_use.update({buffer: step for buffer, _ in step.touches()})
+    # A run that fails must leave all variables as they were, so none changes until nothing can fail any more.
+    safe = max((x.position for x in block.steps if x.may_fail and block is placement.main), default=0)
     for x, target in pairs:
         member = placement.member(x)
+        member = member if member and member.group.position > safe else None
         if not (member and member.group.block is block and _overwrite(member, target, last_use.get(target.buffer))):
             source = copies.get(target) or placement.memory(x)
             placement.copy(source if _walkable(source, target) else placement.row_major(x), target, block, str(x.node))

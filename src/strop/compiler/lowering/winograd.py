@@ -20,15 +20,19 @@ import numpy as np
 
 from strop.compiler.lowering.primitives import Index, Matrix, Methods, Packed, Space, named
 from strop.compiler.lowering.windows import Product, as_conv, padded
+from strop.compiler.pieces import PieceFunction, Split, in_pieces
 from strop.graph.core import Value
+from strop.graph.scan import Results
 from strop.graph.types import CACHE_LINE, FLOAT32, Array
-from strop.graph.window import Conv, ConvFilterGradient, ConvTranspose, Window
+from strop.graph.window import Conv, ConvFilterGradient, ConvTranspose
 
 # With infinity, these are the points. They are exact in binary, and give less error than 0, 1, -1, 2, -2.
 _POINTS = {3: (1, -1), 4: (0, 1, -1), 5: (0, 0.75, -0.75, 1.5), 6: (0, 0.625, -0.625, 1.5, -1.5)}
 
 # For the choice of tile, in cycles: a vector's way through a transform, and a byte of weights' from memory.
 _PER_VECTOR, _PER_BYTE = 4.0, 0.1
+
+_CACHED_BYTES, _FEWEST_TILES = 8 << 20, 48
 
 
 class _Axis(NamedTuple):
@@ -94,8 +98,29 @@ def product(primitive: Product, a: Value, b: Value, methods: Methods) -> Value |
     axes = min(itertools.product(*options), key=lambda axes: _cycles(axes, a.shape[0], *channels, methods))
     if all(axis.tile == 1 for axis in axes):
         return None
-    tiling = _Tiling(axes, a.shape[0], methods.lanes)
-    return tiling.conv(window, a, b) if isinstance(primitive, Conv) else tiling.filter_gradient(window, a, b)
+    tiling = _Tiling(axes, _band(axes, a.shape[0], *channels), methods.lanes)
+    x = Packed()(padded(a, [(low, high + axis.excess) for (low, high), axis in zip(window.padding, axes, strict=True)]))
+    if isinstance(primitive, Conv):
+        weights = tiling.weights(b)
+        (y,) = _in_bands(lambda band: Results(stacked=[tiling.conv(*band, weights)]), [x], tiling.samples).stacked
+        return y[:, *(slice(axis.length) for axis in axes)]
+    y = Packed()(padded(b, [(0, axis.excess) for axis in axes]))
+    (total,) = _in_bands(lambda band: Results(summed=[tiling.correlate(*band)]), [x, y], tiling.samples).summed
+    return tiling.filters(total)
+
+
+def _band(axes: Sequence[_Axis], samples: int, inputs: int, outputs: int) -> int:
+    """How many samples to take at a time, so that their values at the points never leave the cache."""
+    tiles, points = math.prod(axis.tiles * axis.dilation for axis in axes), math.prod(axis.points for axis in axes)
+    if samples * tiles * points * (inputs + outputs) * 4 <= _CACHED_BYTES:
+        return samples
+    # Each band reads all the weights again, or adds to all of their gradient.
+    enough = max(_FEWEST_TILES, inputs * outputs / (inputs + outputs)) / tiles
+    return next((n for n in range(1, samples // 2 + 1) if n >= enough and samples % (2 * n) == 0), samples)
+
+
+def _in_bands(function: PieceFunction, operands: Sequence[Value], samples: int) -> Results[Value]:
+    return in_pieces(function, operands, Split(samples, parallel=True))
 
 
 def _cycles(axes: Sequence[_Axis], samples: int, inputs: int, outputs: int, methods: Methods) -> float:
@@ -118,8 +143,9 @@ class _Tiling:
         for at, axis in enumerate(axes):
             self.tiles |= {f"tile{at}": axis.tiles, f"phase{at}": axis.dilation}
 
-    def conv(self, window: Window, x: Value, filters: Value) -> Value:
-        data, weights = self._data(window, x), self._weights(filters)
+    def conv(self, x: Value, weights: Value) -> Value:
+        """`x` is padded, and so is the result, to whole tiles."""
+        data = self._at_points(x, "data")
         *_, panels, inputs, width = weights.shape
         space = Space({"point": data.shape[0], "tile": data.shape[1], "panel": panels, "out": width}, {"in": inputs})
         total = space.contract(
@@ -132,22 +158,20 @@ class _Tiling:
         space = Space(kept | {"out": panels * width}, self.points)
         total = _spaced(total).reshape(*self.points.values(), *self.tiles.values(), -1)
         y = space.mix(space.view(total, *self.points, *self.tiles, "out"), self._back("cell", "cells"), guarded=True)
-        y = y.reshape(self.samples, *(axis.length + axis.excess for axis in self.axes), -1)
-        return y[:, *(slice(axis.length) for axis in self.axes)]
+        return y.reshape(self.samples, *(axis.length + axis.excess for axis in self.axes), -1)
 
-    def filter_gradient(self, window: Window, x: Value, y: Value) -> Value:
-        data = self._data(window, x)
-        errors = self._at_points(padded(y, [(0, axis.excess) for axis in self.axes]), "cells")
-        channels = {"in": x.shape[-1], "out": y.shape[-1]}
-        space = Space({"point": data.shape[0], **channels}, {"tile": data.shape[1]})
+    def correlate(self, x: Value, y: Value) -> Value:
+        """The gradient of the weights, at the points."""
+        data, errors = self._at_points(x, "data"), self._at_points(y, "cells")
+        space = Space({"point": data.shape[0], "in": x.shape[-1], "out": y.shape[-1]}, {"tile": data.shape[1]})
         total = space.contract(space.view(data, "point", "tile", "in"), space.view(errors, "point", "tile", "out"))
-        space = Space(named("tap", window.size) | channels, self.points)
+        return total.reshape(*total.shape[:-1])
+
+    def filters(self, total: Value) -> Value:
+        channels = {"in": total.shape[1], "out": total.shape[2]}
+        space = Space(named("tap", [axis.taps for axis in self.axes]) | channels, self.points)
         total = _spaced(total).reshape(*self.points.values(), *channels.values())
         return space.mix(space.view(total, *self.points, *channels), self._back("tap", "taps"), guarded=True)
-
-    def _data(self, window: Window, x: Value) -> Value:
-        pairs = zip(window.padding, self.axes, strict=True)
-        return self._at_points(padded(x, [(before, after + axis.excess) for (before, after), axis in pairs]), "data")
 
     def _at_points(self, x: Value, transform: str) -> Value:
         """As [point, tile, channel]."""
@@ -157,10 +181,10 @@ class _Tiling:
             {f"tile{at}": axis.tile * axis.dilation, f"cell{at}": axis.dilation, f"phase{at}": 1}
             for at, axis in enumerate(self.axes)
         ]
-        mixed = space.mix(space.view(Packed()(x), "sample", *places, "channel"), self._forth("cell", transform))
+        mixed = space.mix(space.view(x, "sample", *places, "channel"), self._forth("cell", transform))
         return _spaced(mixed.reshape(math.prod(self.points.values()), -1, x.shape[-1]))
 
-    def _weights(self, filters: Value) -> Value:
+    def weights(self, filters: Value) -> Value:
         """As [point, panel, in, out], in panels as wide as a register tile, so that they need no more packing."""
         *size, inputs, outputs = filters.shape
         width = self.lanes * (4 if self.lanes == 16 else 2)
