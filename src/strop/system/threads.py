@@ -8,8 +8,6 @@ from strop.errors import StropError
 
 _libc = ctypes.CDLL(None)
 
-SEMAPHORE_BYTES = 64  # more than any C library's sem_t
-
 # Generated code declares these by name; they are found among the process's own symbols.
 WAIT, WAKE, YIELD, CLOCK, PROCESSOR = "sem_wait", "sem_post", "sched_yield", "clock_gettime", "sched_getcpu"
 
