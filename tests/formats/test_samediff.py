@@ -95,6 +95,18 @@ CASES = [
     ("split", X, [], {"i": [2, 1]}, lambda: X[:, :2]),
     ("unstack", X, [], {"i": [1]}, lambda: X[:, 0]),
     ("shape_of", X, [], {}, lambda: ints(3, 4)),
+    ("relu_layer", X, [normal(4, 5), BIAS], {"t": [0.5]}, lambda: np.maximum(X @ normal(4, 5) + BIAS, 0.5)),
+    ("gelu", X, [], {}, lambda: X / (1 + np.exp(-1.702 * X))),
+    ("reduce_sum", X, [], {"i": [1], "t": [1]}, lambda: X.sum(1, keepdims=True)),
+    ("cumsum", X, [], {"i": [0, 0]}, lambda: X.cumsum().reshape(3, 4)),
+    ("cumsum", IMAGE, [], {"i": [0, 0, 1, 0]}, lambda: IMAGE.reshape(8, 7, 6).cumsum(0).reshape(IMAGE.shape)),
+    ("reverse", X, [], {}, lambda: X),
+    ("gather", X, [], {"i": [1, 2]}, lambda: X[:, 2]),
+    ("gather", X, [], {"i": [1, 2, 0]}, lambda: X[:, [2, 0]]),
+    ("split", X, [np.int32(0)], {"i": [2, 1]}, lambda: X[:, :2]),
+    ("squeeze", X[None, :, None], [ints(0)], {"i": [2]}, lambda: X[None]),
+    ("lin_space", np.array(1, np.float32), [np.float32(5), np.int32(3)], {}, lambda: ints(1, 3, 5)),
+    ("lin_space", np.array(1, np.float32), [np.float32(5), np.int32(3)], {"b": [False]}, lambda: ints(1, 6, 11)),
 ]  # fmt: skip
 
 
@@ -104,6 +116,12 @@ def test_operator(operator, x, others, arguments, answer, tmp_path):
     model = load(tmp_path, [op("y", operator, " ".join(["x", *stored]), **arguments)], {"x": x.shape}, stored)
     assert model(x).shape == answer().shape
     np.testing.assert_allclose(model(x), answer(), rtol=1e-4, atol=1e-5)
+
+
+def test_an_argument_whose_meaning_depends_on_the_version_is_refused(tmp_path):
+    layer = op("y", "xw_plus_b", "x w b", i=[1])
+    with pytest.raises(StropError, match="transposed forms"):
+        load(tmp_path, [layer], {"x": X.shape}, {"w": normal(4, 4), "b": POSITIVE})(X)
 
 
 def test_a_graph_is_trained_and_saved_with_only_its_weights_changed(tmp_path):

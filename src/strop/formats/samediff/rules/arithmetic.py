@@ -74,8 +74,8 @@ _BINARY: dict[str, Callable[[Value, Value], Value]] = {
     "floormod": arithmetic.floor_mod,
     "squaredsubtract": arithmetic.squared_difference,
     "pow": lambda a, b: (_real(a) ** _real(b)).astype(a.dtype),
-    "maximum max_scalar scalar_max": ops.maximum,
-    "minimum min_scalar scalar_min": ops.minimum,
+    "maximum max_scalar": ops.maximum,
+    "minimum min_scalar": ops.minimum,
     "tf_atan2": ops.atan2,
     "equals equals_scalar": ops.equal,
     "not_equals notequals_scalar": lambda a, b: ~ops.equal(a, b),
@@ -168,8 +168,15 @@ def cast(call: Call, x: Value) -> Value:
 
 @rule("cumsum", AFTER_FIRST)
 def cumsum(call: Call, x: Value, axis: Value | None = None) -> Value:
-    (along,) = numbers(axis, call.ints[2:])
-    return ops.cumsum(x, along, exclusive=bool(call.ints[0]), reverse=bool(call.ints[1]))
+    """Over several axes it runs through them in C order, and with none through the whole tensor."""
+    axes = sorted(resolve_axes(numbers(axis, call.ints[2:]) or None, x.ndim))
+    run = functools.partial(ops.cumsum, exclusive=bool(call.ints[0]), reverse=bool(call.ints[1]))
+    if len(axes) == 1:
+        return run(x, axes[0])
+    order = [*(each for each in range(x.ndim) if each not in axes), *axes]
+    moved = x.transpose(*order)
+    sums = run(moved.reshape(*moved.shape[: x.ndim - len(axes)], -1), -1).reshape(*moved.shape)
+    return sums.transpose(*map(order.index, range(x.ndim)))
 
 
 Reducer = Callable[[Value, tuple[int, ...]], Value]
@@ -207,7 +214,8 @@ def _reduction(reduce: Reducer, call: Call, x: Value, given: Value | None = None
     listed = numbers(given, call.dimensions or call.ints or [_EVERY_AXIS])
     axes = tuple(resolve_axes(None if _EVERY_AXIS in listed else listed, x.ndim))
     y = reduce(x, axes)
-    return y.reshape(*(1 if axis in axes else n for axis, n in enumerate(x.shape))) if call.flag(0) else y
+    keeps_axes = call.flag(0, bool(call.real(0, 0)))
+    return y.reshape(*(1 if axis in axes else n for axis, n in enumerate(x.shape))) if keeps_axes else y
 
 
 for names, reducer in _REDUCERS.items():

@@ -27,14 +27,15 @@ def matmul(call: Call, a: Value, b: Value) -> Value:
 
 @rule("xw_plus_b")
 def dense(call: Call, x: Value, weights: Value, bias: Value) -> Value:
-    if len(call.ints) > 1 and any(call.ints):
+    if any(call.ints):  # the first transposes the weights in some versions of libnd4j, and the input in others
         raise UnsupportedError("Its transposed forms are not supported.", remedy="Use mmul and add.")
-    return x @ (weights.transpose(1, 0) if call.integer(0) else weights) + bias.reshape(-1)
+    return x @ weights + bias.reshape(-1)
 
 
 @rule("relu_layer")
 def dense_relu(call: Call, x: Value, weights: Value, bias: Value) -> Value:
-    return ops.relu(dense(call, x, weights, bias))
+    y, cutoff = dense(call._replace(ints=[]), x, weights, bias), call.real(0, 0)
+    return ops.relu(y) if cutoff == 0 else ops.maximum(y, cutoff)
 
 
 def _along(axes: Sequence[int], x: Value, numbers: Value) -> Value:

@@ -65,7 +65,7 @@ def expand_dims(call: Call, x: Value, axis: Value | None = None) -> Value:
 
 @rule("squeeze", AFTER_FIRST)
 def squeeze(call: Call, x: Value, axes: Value | None = None) -> Value:
-    chosen = resolve_axes(numbers(axes, call.ints) or None, x.ndim)
+    chosen = resolve_axes(call.ints or numbers(axes) or None, x.ndim)
     return x.reshape(*(n for axis, n in enumerate(x.shape) if n != 1 or axis not in chosen))
 
 
@@ -90,9 +90,9 @@ def unstack(call: Call, x: Value) -> Values:
 
 @rule("split")
 def split(call: Call, *inputs: Value) -> Values:
-    """The axis is an argument, or an input on either side of the data."""
+    """The axis is an argument, or else an input on either side of the data."""
     x = max(inputs, key=lambda each: each.ndim)
-    axis = numbers(next((each for each in inputs if each is not x), None), [call.integer(1)])[0]
+    axis = (call.ints[1:] or numbers(next((each for each in inputs if each is not x), None), [0]))[0]
     require_table_size(call.ints[0], 1 << 10)
     return tuple(ops.split(x, call.ints[0], axis))
 
@@ -141,13 +141,15 @@ def strided_slice(call: Call, x: Value, *bounds: Value) -> Value:
 
 @rule("reverse", AFTER_FIRST)
 def reverse(call: Call, x: Value, axes: Value | None = None) -> Value:
-    return indexing.reverse(x, np.array(numbers(axes, call.ints) or range(x.ndim)))
+    listed = numbers(axes, call.ints)
+    return indexing.reverse(x, np.array(listed)) if listed else x
 
 
 @rule("gather", slice(2, None))
 def gather(call: Call, table: Value, indices: Value | None = None, axis: Value | None = None) -> Value:
-    listed = ops.constant(call.ints[1:], INT64) if indices is None else indices
-    return ops.take(table, listed, numbers(axis, [call.integer(0)])[0])
+    if indices is None:  # a lone index among the arguments is a scalar
+        indices = ops.constant(call.ints[1] if len(call.ints) == 2 else call.ints[1:], INT64)
+    return ops.take(table, indices, numbers(axis, [call.integer(0)])[0])
 
 
 @rule("gather_nd")
@@ -195,7 +197,9 @@ def steps(call: Call, *inputs: Value) -> Value:
 
 
 @rule("linspace lin_space", ALL)
-def linspace(call: Call, start: Value, stop: Value, count: Value) -> Value:
-    require_table_size(*numbers(count))
-    points = np.linspace(contents(start).item(), contents(stop).item(), numbers(count)[0])
-    return ops.constant(points, (*call.dtypes, start.dtype)[0])
+def linspace(call: Call, *inputs: Value) -> Value:
+    """Its flag says whether the second number is the end or the step. Among inputs it is the end by default."""
+    start, second, count = [contents(x).item() for x in inputs] or [*call.floats[:2], call.ints[0]]
+    require_table_size(int(count))
+    stop = second if call.flag(0, bool(inputs)) else start + second * (count - 1)
+    return ops.constant(np.linspace(start, stop, int(count)), (*call.dtypes, *(x.dtype for x in inputs), FLOAT32)[0])
