@@ -51,6 +51,11 @@ class _Use(NamedTuple):
     buffer: Buffer | None = None
     gaps: bool = False  # only the buffer's padding, which no kernel writes
 
+    @property
+    def region(self) -> Buffer | int:
+        """Only uses of one region can collide. Memory at a fixed address belongs to one buffer."""
+        return self.buffer if self.buffer and self.slot == Slot.ZERO else self.slot
+
 
 class Assembly:
     def __init__(
@@ -103,7 +108,7 @@ class Assembly:
         team = block.threads if any(large) else 1
         self.threads = max(self.threads, team)
         turns = itertools.cycle(range(team))
-        pending: list[_Use] = []
+        pending: dict[Buffer | int, list[_Use]] = {}
         for step, is_large, next_is_large in zip(block.steps, large, [*large[1:], False], strict=False):
             # Padding is best written by the threads that will write what lies beside it.
             shared = is_large or isinstance(step, Test) or (isinstance(step, Fill) and next_is_large)
@@ -111,7 +116,7 @@ class Assembly:
             if self.commit is None and step.commits:
                 # A fault or a timeout must stop all of the changes or none, so every thread has to know of it by now.
                 self._words += [Op.BARRIER, 2]
-                pending, self.commit = [], len(self._words)
+                pending, self.commit = {}, len(self._words)
             if isinstance(step, Release):
                 self._words += [Op.BARRIER, 2]
                 self._step(step, 0, memory, slot)
@@ -121,7 +126,7 @@ class Assembly:
                 uses = [self._use(step, buffer, writes) for buffer, writes in step.touches()]
                 if isinstance(step, Loop):
                     uses.append(_Use(slot, memory.offsets[step], memory.offsets[step] + memory.bytes_of(step), True, 0))
-                waits = {old.owner for old in pending for new in uses if _collide(old, new)}
+                waits = {old.owner for new in uses for old in pending.get(new.region, ()) if _collide(old, new)}
                 if not shared and not any(isinstance(x, HostCall | Test) for x in step.walk()):
                     # A small step follows the one that it depends on; unrelated ones are dealt round.
                     owner = (
@@ -129,8 +134,9 @@ class Assembly:
                     )
                 if waits and (shared or waits != {owner}):
                     self._words += [Op.BARRIER, 2]
-                    pending = []
-                pending += [use._replace(owner=owner) for use in uses]
+                    pending = {}
+                for use in uses:
+                    pending.setdefault(use.region, []).append(use._replace(owner=owner))
             self._step(step, owner, memory, slot)
         if team > 1 and block not in (self.plan.main, self.plan.setup):
             self._words += [Op.BARRIER, 2]
@@ -210,4 +216,4 @@ class Assembly:
 def _collide(a: _Use, b: _Use) -> bool:
     if a.gaps and b.writes and a.buffer is b.buffer:
         return False
-    return (a.writes or b.writes) and a.slot == b.slot and a.start < b.stop and b.start < a.stop
+    return (a.writes or b.writes) and a.start < b.stop and b.start < a.stop
