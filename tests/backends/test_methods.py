@@ -84,6 +84,13 @@ def test_strided_adjoints_of_wide_layers(size, strides, padding):
     assert max(relative_errors(function, arrays, executable)) < 2e-6
 
 
+@pytest.mark.parametrize(("shape", "axis"), [((1 << 18, 16), 0), ((1 << 18, 200), 0), ((2, 1 << 22), 1)])
+def test_long_sums_do_not_drift(shape, axis):
+    x = np.full(shape, 0.1, np.float32)
+    (total,) = compiled(lambda x: ops.sum(x, axis), [x])(x)
+    np.testing.assert_allclose(total, float(x[0, 0]) * shape[axis], rtol=1e-4)
+
+
 WINOGRAD = {
     "3x3": ((2, 20, 24, 64), (3, 3, 64, 64), {"padding": [(1, 1), (1, 1)]}),
     "ragged": ((3, 15, 22, 56), (3, 3, 56, 72), {"padding": [(0, 1), (2, 0)]}),

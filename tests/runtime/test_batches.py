@@ -108,3 +108,18 @@ def test_a_squeeze_that_would_take_the_batch_axis_from_a_piece_of_one(tmp_path, 
         trainer.step(x, y)
         trainer.step(x[:1], y[:1])  # a short last batch
     assert_allclose(squeezing.weights["w"], plain.weights["w"], atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "n = Shape<end = 1>(x)  m = Max(n, four)  d = Cast<to = 1>(m)  y = Div(x, d)",
+        "first = Slice(x, zero, four, zero)  y = Relu(first)",
+    ],
+)
+def test_a_function_that_changes_past_a_few_samples(tmp_path, body):
+    path = write(
+        tmp_path, f"(float[N, 512] x) => (float[M, 512] y) {{ {body} }}", four=np.array([4]), zero=np.array([0])
+    )
+    x = normal(600, 512)
+    assert_allclose(strop.load(path, threads=2)(x), judge(path, x)[0], atol=1e-6)

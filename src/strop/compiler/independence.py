@@ -55,6 +55,23 @@ def samples_are_independent(small: Graph, large: Graph) -> bool:
     return all(_LEADING in places for places in outputs)
 
 
+def keeps_its_form(proven: Graph, actual: Graph) -> bool:
+    """Whether what holds for a few samples carries over to more. It does not for x[:4], say."""
+
+    def steps(graph: Graph) -> list[Node]:
+        varying = graph.downstream(graph.inputs)
+        return [node for node in graph.nodes if node.outputs[0] in varying and not node.primitive.is_view]
+
+    def alike(a: Node, b: Node) -> bool:
+        numbers = [(x.scalar, y.scalar) for x, y in zip(a.inputs, b.inputs, strict=False)]
+        differ = any(x is not None and y is not None and x.tobytes() != y.tobytes() for x, y in numbers)
+        return a.primitive.title == b.primitive.title and not differ
+
+    few, many = steps(proven), steps(actual)
+    rows = {x.shape[:1] for x in (*actual.inputs, *actual.outputs)}
+    return len(rows) == 1 and len(few) == len(many) and all(map(alike, few, many))
+
+
 def _require(condition: object) -> None:
     if not condition:
         raise _Unproven

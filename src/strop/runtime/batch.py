@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from strop.compiler.arrange import arrange_weights
-from strop.compiler.independence import samples_are_independent
+from strop.compiler.independence import keeps_its_form, samples_are_independent
 from strop.compiler.pieces import Split, in_pieces, measure, ranked_splits
 from strop.compiler.simplify import simplify
 from strop.errors import ShapeError
@@ -149,7 +149,9 @@ class FreeBatch(Batch):
             inputs = [s if at is None else x for x, s, at in zip(graph.inputs, shared, self.input_axes, strict=True)]
             return Graph([x for x in inputs if x not in shared], graph(*inputs))
 
-        return samples_are_independent(of_samples(2), of_samples(3))
+        if not samples_are_independent(of_samples(2), of_samples(3)):
+            return False
+        return self.samples <= 3 or keeps_its_form(of_samples(3), of_samples(self.samples))
 
     @cached_property
     def _keeps_one_sample(self) -> bool:

@@ -37,5 +37,7 @@ class CpuBackend(Backend):
         return jit.compiler_memory()
 
     def release(self) -> None:
-        with self.workspace.lock:
+        # A busy arena is in use, perhaps by the very call that a signal handler has interrupted.
+        if self.workspace.lock.acquire(blocking=False):
             self.workspace.release()
+            self.workspace.lock.release()

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from functools import cached_property
-
 import numpy as np
 
+from strop.backends.cpu import jit
 from strop.backends.cpu.costs import costs
 from strop.backends.cpu.driver import Field, Job
 from strop.backends.cpu.plan import Plan, plan_for
@@ -15,6 +14,7 @@ from strop.compiler.backend import Cost, Executable, Program
 from strop.compiler.steps import Stored
 from strop.graph.core import Variable, changed, last_change
 from strop.graph.types import Array
+from strop.system.lazy import cached_property
 
 
 class CompiledProgram(Executable):
@@ -53,10 +53,12 @@ class CompiledProgram(Executable):
                     self.workspace.paged_arena.grow(self.plan.arena_bytes)  # a forked child has none yet
                 if self._checked is not last_change[0]:
                     self._prepare()
-                if not self._main.run((*inputs, *results)):
-                    return None
-                if self.updated:
-                    changed(self.updated)
+                try:
+                    if not self._main.run((*inputs, *results)):
+                        return None
+                finally:  # Ctrl-C is raised as the run returns
+                    if self.updated:
+                        changed(self.updated)
         except NotFinite:
             return self._unguarded.attempt(inputs)
         return results
@@ -73,7 +75,8 @@ class CompiledProgram(Executable):
     @cached_property
     def _unguarded(self) -> CompiledProgram:
         plan = plan_for(self.program, self.plan.target, self.plan.main.threads, "float32")
-        return CompiledProgram(self.program, plan, self.workspace)
+        with jit.session():
+            return CompiledProgram(self.program, plan, self.workspace)
 
     def profile(self, *inputs: Array, runs: int = 10) -> list[Cost]:
         assembly, job = self._main.assembly, self._main.job

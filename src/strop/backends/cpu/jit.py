@@ -24,6 +24,8 @@ from strop.system.usage import drop_library_code, trim_heap
 _lock = threading.RLock()
 os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
+_SHAPING = ("compiler/steps", "graph/reduction", "graph/types", "system/paging", "system/threads")
+
 _compiled = [0]
 _loaded: weakref.WeakValueDictionary[Hashable, Code] = weakref.WeakValueDictionary()
 
@@ -93,8 +95,7 @@ def _generator_version() -> str:
     sources = [
         *sorted(Path(__file__).parent.glob("*.py")),
         *sorted(package.glob("backends/formulas/*.py")),
-        package / "compiler/steps.py",
-        package / "graph/reduction.py",
+        *(package / f"{name}.py" for name in _SHAPING),
     ]
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
     return f"{digest} {llvmlite.__version__} {object.__basicsize__} {tuple.__basicsize__}"

@@ -24,6 +24,8 @@ from strop.graph.reduction import neutral
 from strop.graph.types import INT32, DType, replace_axis
 from strop.system import paging
 
+_LONG_SUM = 2048
+
 
 def nest_kernel(code: Builder, nest: Nest, schedule: Schedule) -> None:
     with kernel_function(code) as (call, first, stop):
@@ -80,6 +82,8 @@ class _Loops:
         self.passes = math.prod(schedule.blocks(nest, loop) for loop in self.reduced)
         self.starts: dict[int, Reg | int] = {}
         self.pass_number = code.constant(0)
+        self.fresh: list[Reg] = []  # for each total of the tile: what it starts from,
+        self.combines: list[str] = []  # and how it grows
         # Partial sums lie in the order of the loops, with whole vectors even at a ragged edge.
         padded = [-(-schedule.block[loop] // schedule.tile[loop]) * schedule.tile[loop] for loop in self.kept]
         spacing = dense_strides([size for loop, size in zip(self.kept, padded, strict=True) if loop != schedule.vector])
@@ -202,17 +206,17 @@ class _Loops:
             code.constant(neutral(terms[at].detail, terms[at].dtype), terms[at].dtype, schedule.lanes)
             for at, _, _ in keys
         ]
-        if self.passes > 1:
-            slots = [self.partial(place, at, point) for at, point, _ in keys]
-            first = self.pass_number.equals(0)
-            totals = [
-                code.select(first, x, code.load(slot, schedule.lanes)) for x, slot in zip(totals, slots, strict=True)
-            ]
+        self.fresh = list(totals)
+        self.combines = [terms[at].detail for at, _, _ in keys]
         if schedule.ahead:
             with code.when(self.pass_number.equals(self.passes - 1)):
                 tile.prefetch(self.nest.needs(self.late), points)
         if keys:
             totals = self.reduce(place, self.reduced, totals, lambda inner, sums: self.accumulate(inner, keys, sums))
+        if self.passes > 1:
+            slots, first = [self.partial(place, at, point) for at, point, _ in keys], self.pass_number.equals(0)
+            earlier = [code.load(slot, schedule.lanes) for slot in slots]
+            totals = [code.select(first, x, y) for x, y in zip(totals, self.combined(earlier, totals), strict=True)]
 
         def finish() -> None:
             for (at, point, strand), total in zip(keys, totals, strict=True):
@@ -232,6 +236,9 @@ class _Loops:
                 code.store(slot, total)
         with code.when(self.pass_number.equals(self.passes - 1)):
             finish()
+
+    def combined(self, these: Sequence[Reg], those: Sequence[Reg]) -> list[Reg]:
+        return list(map(scalar.apply, self.combines, these, those))
 
     def partial(self, place: _Place, reduction: int, point: Point) -> Pointer:
         before = sum(self.nest.terms[at].dtype.itemsize for at in self.reductions if at < reduction)
@@ -253,8 +260,21 @@ class _Loops:
             inner = self.advance(self.nest, place, loop, at)._replace(extents=replace_axis(place.extents, loop, extent))
             return self.reduce(inner, loops[1:], sums, body)
 
+        def apart(start: Reg | int, stop: Reg | int, sums: list[Reg]) -> list[Reg]:
+            part = self.code.count(start, stop, step, lambda at, sums: visit(at, step, sums), self.fresh)
+            return self.combined(sums, part)
+
+        # Rounding errors pile up in a long sum, so it is made of shorter ones that each start from nothing.
+        inner = math.prod(-(-self.schedule.block[each] // self.schedule.tile[each]) for each in loops[1:])
+        run = step * max(1, _LONG_SUM // 4 // inner)
         if whole == step:
             totals = visit(0, step, totals)
+        elif whole // step * inner > _LONG_SUM and totals[0].dtype.kind == "f":
+
+            def one_run(at: Reg, sums: list[Reg]) -> list[Reg]:
+                return apart(at, self.code.select(at + run < whole, at + run, whole), sums)
+
+            totals = self.code.count(0, whole, run, one_run, totals)
         elif whole:
             totals = self.code.count(0, whole, step, lambda at, sums: visit(at, step, sums), totals)
         return visit(whole, size - whole, totals) if size > whole else totals
