@@ -6,7 +6,7 @@ from functools import partial
 from typing import Annotated, NamedTuple
 
 from strop.errors import ShapeError
-from strop.graph import ops
+from strop.graph import cells, ops
 from strop.graph.core import Value, Values
 from strop.layers.activations import ACTIVATIONS, Activation
 from strop.layers.context import Layer
@@ -42,37 +42,25 @@ def _weights(layer: Layer, x: Value, gates: int, prefix: str = "") -> tuple[Cell
     return keys, *matrices, layer.bias(f"{prefix}bias_ih", (width,)), layer.bias(f"{prefix}bias_hh", (width,))
 
 
+def _driven(keys: CellKeys, states: int, inward: Value, bias: Value, cell: cells.Cell) -> Cell:
+    return Cell(keys, states, lambda x: x @ inward + (bias + cell.bias), cell.advance)
+
+
 def _rnn(layer: Layer, x: Value) -> Cell:
     keys, inward, around, bias, state_bias = _weights(layer, x, 1)
-    squash = ACTIVATIONS[keys.hidden_state_activation]
-    return Cell(keys, 1, lambda x: x @ inward + (bias + state_bias), lambda driven, h: (squash(driven + h @ around),))
+    return _driven(keys, 1, inward, bias, cells.rnn(around, state_bias, ACTIVATIONS[keys.hidden_state_activation]))
 
 
 def _lstm(layer: Layer, x: Value, recurrent_activation: str, prefix: str = "") -> Cell:
     keys, inward, around, bias, state_bias = _weights(layer, x, 4, prefix)
     gate, squash = ACTIVATIONS[recurrent_activation], ACTIVATIONS[keys.hidden_state_activation]
-
-    def advance(driven: Value, h: Value, c: Value) -> Values:
-        admit, keep, candidate, show = ops.split(driven + h @ around, 4, axis=1)
-        c = gate(keep) * c + gate(admit) * squash(candidate)
-        return gate(show) * squash(c), c
-
-    return Cell(keys, 2, lambda x: x @ inward + (bias + state_bias), advance)
+    return _driven(keys, 2, inward, bias, cells.lstm(around, state_bias, gate, squash, squash, "ifco"))
 
 
 def _gru(layer: Layer, x: Value, recurrent_activation: str, reset_after: bool) -> Cell:
     keys, inward, around, bias, state_bias = _weights(layer, x, 3)
     gate, squash = ACTIVATIONS[recurrent_activation], ACTIVATIONS[keys.hidden_state_activation]
-    cut = 2 * keys.unit  # the update and reset gates come before it, the candidate after
-
-    def advance(driven: Value, h: Value) -> Values:
-        echo = h @ around + state_bias if reset_after else h @ around[:, :cut] + state_bias[:cut]
-        update, reset = ops.split(gate(driven[:, :cut] + echo[:, :cut]), 2, axis=1)
-        recalled = reset * echo[:, cut:] if reset_after else (reset * h) @ around[:, cut:] + state_bias[cut:]
-        candidate = squash(driven[:, cut:] + recalled)
-        return (candidate + update * (h - candidate),)
-
-    return Cell(keys, 1, lambda x: x @ inward + bias, advance)
+    return _driven(keys, 1, inward, bias, cells.gru(around, state_bias, gate, squash, reset_after))
 
 
 def _scanned(layer: Layer, cell: Cell, x: Value, return_sequences: bool, reverse: bool = False) -> Value:

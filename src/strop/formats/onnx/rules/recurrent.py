@@ -9,11 +9,11 @@ from strop.errors import ShapeError, UnsupportedError
 from strop.formats.base import known_contents
 from strop.formats.onnx.registry import Floats, Strings, onnx_rule
 from strop.formats.onnx.rules import activations as functions
-from strop.graph import ops
+from strop.graph import cells, ops
+from strop.graph.cells import Activation, Cell
 from strop.graph.core import Value, Values
 
 Direction = Literal["forward", "reverse", "bidirectional"]
-Activation = Callable[[Value], Value]
 
 
 def _affine(x: Value, *, alpha: float = 1.0, beta: float = 0.0) -> Value:
@@ -47,10 +47,6 @@ class _Pass(NamedTuple):
     recurrence: Value  # [hidden, gates * hidden]
     recurrence_bias: Value
     activations: Sequence[Activation]
-
-
-# The bias that can be added before the loop, and the step from that sum and the states to the new states.
-Cell = tuple[Value, Callable[..., Values]]
 
 
 def _activations(
@@ -134,8 +130,8 @@ def _layer(
     return ops.moveaxis(sequence, 2, 0) if layout else sequence, *last
 
 
-def _clipped(x: Value, limit: float) -> Value:
-    return x if limit == math.inf else ops.clip(x, -limit, limit)
+def _clipped(activation: Activation, limit: float) -> Activation:
+    return activation if limit == math.inf else lambda x: activation(ops.clip(x, -limit, limit))
 
 
 @onnx_rule("RNN", since=7)
@@ -156,8 +152,7 @@ def rnn(
     layout: Literal[0, 1] = 0,
 ) -> Values:
     def cell(one: _Pass) -> Cell:
-        (squash,) = one.activations
-        return one.recurrence_bias, lambda inputs, h: (squash(_clipped(inputs + h @ one.recurrence, clip)),)
+        return cells.rnn(one.recurrence, one.recurrence_bias, _clipped(one.activations[0], clip))
 
     chosen = partial(_activations, activations, ["Tanh"], activation_alpha, activation_beta)
     return _layer(cell, 1, (x, weights, recurrence, bias, lengths), [initial_h], chosen, direction, hidden_size, layout)
@@ -182,21 +177,8 @@ def gru(
     linear_before_reset: int = 0,
 ) -> Values:
     def cell(one: _Pass) -> Cell:
-        gate, squash = one.activations
-        cut = 2 * one.recurrence.shape[0]  # the update and reset gates come before it, the candidate after
-
-        def advance(inputs: Value, h: Value) -> Values:
-            echo = h @ (one.recurrence if linear_before_reset else one.recurrence[:, :cut])
-            update, reset = ops.split(gate(_clipped(inputs[:, :cut] + echo[:, :cut], clip)), 2, axis=1)
-            if linear_before_reset:
-                recalled = reset * (echo[:, cut:] + one.recurrence_bias[cut:])
-            else:
-                recalled = (reset * h) @ one.recurrence[:, cut:]
-            candidate = squash(_clipped(inputs[:, cut:] + recalled, clip))
-            return (candidate + update * (h - candidate),)
-
-        gate_bias = ops.pad(one.recurrence_bias[:cut], [(0, cut // 2)])
-        return gate_bias if linear_before_reset else one.recurrence_bias, advance
+        gate, squash = (_clipped(each, clip) for each in one.activations)
+        return cells.gru(one.recurrence, one.recurrence_bias, gate, squash, bool(linear_before_reset))
 
     chosen = partial(_activations, activations, ["Sigmoid", "Tanh"], activation_alpha, activation_beta)
     return _layer(cell, 3, (x, weights, recurrence, bias, lengths), [initial_h], chosen, direction, hidden_size, layout)
@@ -223,21 +205,10 @@ def lstm(
     layout: Literal[0, 1] = 0,
 ) -> Values:
     def cell(one: _Pass) -> Cell:
-        activate, squash, emit = one.activations
-
-        def gate(total: Value, c: Value, peephole: int) -> Value:
-            if peepholes is not None:
-                total = total + c * ops.split(peepholes[one.side], 3)[peephole]
-            return activate(_clipped(total, clip))
-
-        def advance(inputs: Value, h: Value, c: Value) -> Values:
-            admit, show, keep, candidate = ops.split(inputs + h @ one.recurrence, 4, axis=1)
-            admit = gate(admit, c, 0)
-            keep = 1 - admit if input_forget else gate(keep, c, 2)
-            c = keep * c + admit * squash(_clipped(candidate, clip))
-            return gate(show, c, 1) * emit(c), c
-
-        return one.recurrence_bias, advance
+        gate, squash, emit = one.activations
+        gate, squash = _clipped(gate, clip), _clipped(squash, clip)
+        peeping = () if peepholes is None else ops.split(peepholes[one.side], 3)
+        return cells.lstm(one.recurrence, one.recurrence_bias, gate, squash, emit, "iofc", peeping, bool(input_forget))
 
     chosen = partial(_activations, activations, ["Sigmoid", "Tanh", "Tanh"], activation_alpha, activation_beta)
     operands = (x, weights, recurrence, bias, lengths)

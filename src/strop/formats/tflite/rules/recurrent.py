@@ -7,7 +7,7 @@ from strop.errors import ShapeError
 from strop.formats.tflite.registry import State, tflite_rule
 from strop.formats.tflite.rules.activations import fused
 from strop.formats.tflite.rules.products import dense
-from strop.graph import ops
+from strop.graph import cells, ops
 from strop.graph.core import Value, Values
 
 Operands: TypeAlias = Sequence[Value | None]
@@ -251,11 +251,9 @@ def gru(
     time_major: bool = False,
 ) -> Value:
     """circle's GRU, which is Keras's with `reset_after`. Its runtime has time first and tanh, whatever the options."""
-
-    def advance(driven: Value, hidden: Value) -> Values:
-        given, echo = ops.split(driven, 3, -1), ops.split(dense(hidden, recurrence, recurrence_bias), 3, -1)
-        update, reset = (ops.sigmoid(given[at] + echo[at]) for at in (0, 1))
-        return (update * hidden + (1 - update) * ops.tanh(given[2] + reset * echo[2]),)
-
-    sequence, last = sweep(advance, dense(x, weights, bias), [ops.stop_gradient(initial)], time_major=True)
+    if recurrence_bias is None:
+        recurrence_bias = ops.full(recurrence.shape[:1], 0, x.dtype)
+    cell = cells.gru(recurrence.transpose(1, 0), recurrence_bias, ops.sigmoid, ops.tanh, reset_after=True)
+    driven = dense(x, weights, bias) + cell.bias
+    sequence, last = sweep(cell.advance, driven, [ops.stop_gradient(initial)], time_major=True)
     return sequence if return_sequences else last[None]
