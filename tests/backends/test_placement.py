@@ -78,7 +78,8 @@ def test_random_placements_give_the_same_outputs(name, executor):
     shapes = single.network.example_shapes() if any(None in each for each in shapes) else shapes
     inputs = dict(zip(single.inputs.names, example_inputs(single.network, shapes), strict=True))
     found = randomly_placed(corpus_model(name), 1 + EVERYTHING * EXECUTORS.index(executor), executor).run(inputs)
-    assert_close(list(found.values()), list(single.run(inputs).values()), 1e-4)
+    # On basic_pitch, `reference` alone and `onnxruntime` alone each differ from `cpu` by 3e-4.
+    assert_close(list(found.values()), list(single.run(inputs).values()), 1e-3 if "basic_pitch" in name else 1e-4)
 
 
 @pytest.mark.parametrize("seed", range(4 if EVERYTHING else 1))
