@@ -1,7 +1,8 @@
 """The errors that a user can cause."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from difflib import get_close_matches
 
 
 class StropError(Exception):
@@ -33,3 +34,22 @@ class DeadlineError(StropError, TimeoutError):
 
     def __init__(self, problem: str = "The run did not finish within its time limit.", *, remedy: str = "") -> None:
         super().__init__(problem, remedy=remedy)
+
+
+def did_you_mean(word: str, known: Iterable[str], likeness: float = 0.6) -> str:
+    """The remedy for a misspelling, or nothing if no name is close."""
+    return "".join(f"Did you mean {each!r}?" for each in get_close_matches(word, list(known), 1, likeness))
+
+
+def installing(extra: str) -> str:
+    """The remedy for a missing extra."""
+    return f"In a clone of Strop, run: pip install '.[{extra}]'"
+
+
+@contextmanager
+def needing(extra: str, purpose: str) -> Iterator[None]:
+    """Around the imports of an extra's packages. One that is too old fails with an ImportError too."""
+    try:
+        yield
+    except ImportError as error:
+        raise StropError(f"{purpose} needs the {extra!r} extra: {error}.", remedy=installing(extra)) from error

@@ -8,7 +8,7 @@ from pkgutil import resolve_name
 from typing import NamedTuple
 
 from strop.compiler.backend import Backend, Precision
-from strop.errors import StropError, UnsupportedError
+from strop.errors import StropError, UnsupportedError, installing
 
 ENTRY_POINTS = "strop.backends"
 # Each is imported when first asked for, because `cpu` brings LLVM. The last two are extras of the same names.
@@ -76,5 +76,5 @@ def _initialized(id: str) -> tuple[type[Backend], Sequence[str]]:
     except Exception as error:  # drivers and other people's packages fail in their own ways
         problem = str(error).removesuffix(".")
         missing = id in _OWN and isinstance(error, ModuleNotFoundError)
-        remedy = f"In a clone of Strop, run: pip install '.[{id}]'" if missing else ""
+        remedy = installing(id) if missing else ""
         raise UnusableBackendError(f"The backend {id!r} is not usable: {problem}.", remedy=remedy) from error

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, BinaryIO
 import numpy as np
 
 from strop.data.preprocessing import Preprocessing, require_choice
-from strop.data.shapes import whole
 from strop.errors import StropError
 from strop.graph.types import Array
+from strop.system.settings import require_count
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -43,8 +43,8 @@ class ImagePreprocessing(Preprocessing):
     dtype: str = "float32"
 
     def __post_init__(self) -> None:
-        whole("height", self.height, 1, LONGEST_SIDE)
-        whole("width", self.width, 1, LONGEST_SIDE)
+        require_count("height", self.height, 1, LONGEST_SIDE)
+        require_count("width", self.width, 1, LONGEST_SIDE)
         require_choice("layout", self.layout, ("NHWC", "NCHW", "NHW"))
         require_choice("channels", self.channels, ("grey",) if self.layout == "NHW" else ("RGB", "BGR", "grey"))
         require_choice("resize", self.resize, ("stretch", "crop"))

@@ -14,11 +14,12 @@ import numpy as np
 from strop.data.augment import Augment
 from strop.data.classes import classes_in
 from strop.data.producer import Pair, Producer, Source, blaming, conformed, digest
-from strop.data.shapes import Dims, whole
+from strop.data.shapes import Dims
 from strop.data.workers import in_turn
 from strop.errors import ShapeError, StropError
 from strop.graph.types import Array
 from strop.system.cpus import usable_cpus
+from strop.system.settings import require_count
 
 USUAL_WORKERS = 4
 # Each use of the seed draws from a stream of its own.
@@ -59,7 +60,7 @@ class Loader:
 
     def __post_init__(self) -> None:
         for name, least in (("batch_size", 1), ("seed", 0), ("prefetch", 1)):
-            whole(name, getattr(self, name), least)
+            require_count(name, getattr(self, name), least)
         self._dims = self.input_dims, self.label_dims
         self.examples = self.producer.examples(*self._dims)  # all of the producer's, whatever `rows` is
         size = self.examples.count if self.examples else self.producer.size(*self._dims)
@@ -70,7 +71,7 @@ class Loader:
             raise StropError("rows must be indices of samples in data of known size.")
         self._shared = self.producer.thread_safe and size is not None and self.user_data is None
         usual = min(usable_cpus(), USUAL_WORKERS) if self._shared else len(self.user_data or [None])
-        self._threads = usual if self.workers is None else whole("workers", self.workers, 0, 256)
+        self._threads = usual if self.workers is None else require_count("workers", self.workers, 0, 256)
         readers = 1 if size is None and self.user_data is None else max(1, self._threads)
         self._user_data = [None] * readers if self.user_data is None else self.user_data
         if not isinstance(self._user_data, Sequence) or len(self._user_data) != readers:
@@ -83,12 +84,12 @@ class Loader:
 
     def batches(self, epoch: int = 0, start: int = 0) -> Generator[Batch, None, None]:
         """One epoch, less its first `start` batches. To stop the workers early, close the generator."""
-        whole("epoch", epoch, 0)
+        require_count("epoch", epoch, 0)
         if self.count is None:
-            yield from self._streamed(epoch, whole("start", start, 0))
+            yield from self._streamed(epoch, require_count("start", start, 0))
             return
         order, size = self.order(epoch), self.batch_size
-        starts = range(whole("start", start, 0) * size, len(order), size)
+        starts = range(require_count("start", start, 0) * size, len(order), size)
         if self.examples:
             for at in starts:
                 yield self._finished(self.examples.take(order[at : at + size]), order[at : at + size], epoch)

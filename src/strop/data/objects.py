@@ -12,8 +12,9 @@ import numpy as np
 
 from strop.data.arrays import Arrays
 from strop.data.producer import Producer, Sample, Source, conformed
-from strop.data.shapes import Dims, fixed_shapes, whole
+from strop.data.shapes import Dims, fixed_shapes
 from strop.errors import ShapeError, StropError
+from strop.system.settings import require_count
 
 
 class Callback(Producer):
@@ -29,7 +30,7 @@ class Callback(Producer):
         if not callable(function):
             raise StropError(f"A callback must be a function, not {function!r}.")
         self._function, self._user_data = function, user_data
-        self._size = None if size is None else whole("size", size)
+        self._size = None if size is None else require_count("size", size)
         self.thread_safe = thread_safe and size is not None
         self._lock = threading.Lock()
 
@@ -59,7 +60,7 @@ class Indexed(Callback):
     """Anything with `len` whose items are pairs (x, y), such as a list or a PyTorch `Dataset`."""
 
     def __init__(self, dataset: Any, *, thread_safe: bool = False) -> None:
-        size = whole("The number of samples", len(dataset))
+        size = require_count("The number of samples", len(dataset))
         super().__init__(lambda index, _: dataset[index], size, thread_safe=thread_safe)
 
     def finalize(self, input_dims: Dims, label_dims: Dims, user_data: Any = None) -> Source:
@@ -92,7 +93,7 @@ class RandomOneHot(Producer):
     def __init__(self, size: int = 512, low: float = 0.0, high: float = 1.0, seed: int = 0) -> None:
         if not low <= high:
             raise StropError(f"low must not be above high, but they are {low} and {high}.")
-        self._size, self._range, self._seed = whole("size", size), (low, high), whole("seed", seed, 0)
+        self._size, self._range, self._seed = require_count("size", size), (low, high), require_count("seed", seed, 0)
 
     def size(self, input_dims: Dims, label_dims: Dims) -> int:
         return self._size

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from strop.errors import ShapeError, StropError
-from strop.formats.common.halves import is_half
+from strop.errors import ShapeError
+from strop.formats.common.arrays import as_numbers
 from strop.graph.types import Array, Shape
 
 # One sample's shape, with no batch axis. None stands for any length, or for any shape at all.
@@ -68,7 +68,7 @@ def matched(given: Any, dims: Dims, role: str) -> list[tuple[Slot, Array]]:
     wanted = slots(dims, role, len(values))
     if len(wanted) != len(values):
         raise ShapeError(f"Expected the {role}s {[each.name for each in wanted]}, but got {len(values)}.")
-    return [(slot, _numbers(value, slot.name)) for slot, value in zip(wanted, values, strict=True)]
+    return [(slot, as_numbers(value, slot.name)) for slot, value in zip(wanted, values, strict=True)]
 
 
 def fitted(shape: Shape, slot: Slot) -> Shape:
@@ -96,20 +96,3 @@ def class_targets(numbers: Array, slot: Slot) -> Array:
     if numbers.min() < 0 or numbers.max() >= width:
         raise ShapeError(f"{slot.name!r} has {width} classes, but the data has {numbers.min()} to {numbers.max()}.")
     return np.asarray(numbers[..., None] == np.arange(width), np.float32)
-
-
-def whole(name: str, value: object, least: int = 1, most: int | None = None) -> int:
-    if isinstance(value, Integral) and not isinstance(value, bool) and least <= int(value) <= (most or math.inf):
-        return int(value)
-    limits = f"{least} or more" if most is None else f"from {least} to {most}"
-    raise StropError(f"{name} must be a whole number, {limits}, not {value!r}.")
-
-
-def _numbers(value: Any, name: str) -> Array:
-    try:
-        array = np.asarray(value)
-    except (ValueError, TypeError, RuntimeError) as error:
-        raise ShapeError(f"{name!r} is not an array: {error}") from error
-    if array.dtype.kind not in "biuf" and not is_half(array.dtype):
-        raise ShapeError(f"{name!r} must hold real numbers, but holds {array.dtype.name} values.")
-    return array

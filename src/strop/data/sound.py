@@ -8,10 +8,11 @@ from typing import BinaryIO
 import numpy as np
 
 from strop.data.preprocessing import Preprocessing, require_choice
-from strop.data.shapes import Slot, fitted, whole
+from strop.data.shapes import Slot, fitted
 from strop.data.wav import RATES, read_wav
 from strop.errors import StropError
 from strop.graph.types import Array
+from strop.system.settings import require_count
 
 MOST_VALUES = 1 << 25  # in one clip's samples, or its spectra
 
@@ -40,16 +41,16 @@ class SoundPreprocessing(Preprocessing):
     shape: tuple[int, ...] | None = None  # of one sample of the input, if it has more axes of length 1, or is flat
 
     def __post_init__(self) -> None:
-        whole("rate", self.rate, RATES[0], RATES[-1])
-        whole("samples", self.samples, 1, MOST_VALUES)
+        require_count("rate", self.rate, RATES[0], RATES[-1])
+        require_count("samples", self.samples, 1, MOST_VALUES)
         require_choice("features", self.features, ("waveform", "log_mel", "mfcc"))
         if self.features != "waveform":
-            whole("fft", self.fft, 2, 1 << 15)
-            whole("frame", self.frame, 1, min(self.fft, self.samples))
-            whole("hop", self.hop, math.ceil(self.samples * self.fft / MOST_VALUES))
-            whole("power", self.power, 1, 2)
-            whole("bands", self.bands, 1, min(self.fft, 1024))
-            whole("terms", self.terms, 1, self.bands if self.features == "mfcc" else None)
+            require_count("fft", self.fft, 2, 1 << 15)
+            require_count("frame", self.frame, 1, min(self.fft, self.samples))
+            require_count("hop", self.hop, math.ceil(self.samples * self.fft / MOST_VALUES))
+            require_count("power", self.power, 1, 2)
+            require_count("bands", self.bands, 1, min(self.fft, 1024))
+            require_count("terms", self.terms, 1, self.bands if self.features == "mfcc" else None)
             if not (0 <= self.low < self.high <= self.rate / 2 and 0 < self.floor < math.inf):
                 raise StropError("Mel bands need 0 <= low < high <= rate / 2, and a floor above 0.")
         if self.shape is not None:

@@ -16,12 +16,13 @@ import numpy as np
 from strop.data.arrays import Arrays, Tabular
 from strop.data.classes import loosely, numbered
 from strop.data.examples import Column, Examples
-from strop.data.shapes import Dims, class_targets, only_slot, slots, whole
+from strop.data.shapes import Dims, class_targets, only_slot, slots
 from strop.data.sheets import LABEL_NAMES, TEXT_NAMES, Row, Sheet, is_number, number
 from strop.data.storage import Spool, reading
 from strop.data.text import TextPreprocessing, next_tokens
 from strop.errors import ShapeError, StropError
 from strop.graph.types import FLOAT32, INT32, Array
+from strop.system.settings import require_count
 
 CELLS_AT_ONCE = 1 << 15
 Columns: TypeAlias = str | int | Sequence[str | int] | None  # by name, or by position from 0
@@ -68,7 +69,7 @@ class Csv(Tabular):
             self._decimal = self._sheet.decimal_mark(numeric, decimal)
             self._parse(labels)
             if window is not None:
-                self.cut(whole("window", window))
+                self.cut(require_count("window", window))
 
     @property
     def columns(self) -> list[str]:

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, BinaryIO
 import numpy as np
 
 from strop.data.preprocessing import Preprocessing, require_choice
-from strop.data.shapes import whole
 from strop.data.storage import reading
-from strop.errors import StropError
+from strop.errors import StropError, needing
 from strop.graph.types import Array
+from strop.system.settings import require_count
 
 if TYPE_CHECKING:
     from tokenizers import CompiledTokenizer
@@ -36,7 +36,7 @@ class TextPreprocessing(Preprocessing):
     roles: tuple[str, ...] = ("ids",)  # which of ROLES each of the model's inputs takes
 
     def __post_init__(self) -> None:
-        whole("length", self.length, 1, 1 << 20)
+        require_count("length", self.length, 1, 1 << 20)
         object.__setattr__(self, "roles", tuple(self.roles))
         for role in self.roles:
             require_choice("A text input's role", role, ROLES)
@@ -58,11 +58,8 @@ class TextPreprocessing(Preprocessing):
 
     @cached_property
     def _compiled(self) -> CompiledTokenizer:
-        try:
+        with needing("text", "Reading text"):
             from tokenizers import Padding, Tokenizer, Truncation
-        except ImportError as error:
-            remedy = "In a clone of Strop, run: pip install '.[text]'"
-            raise StropError("Text needs the tokenizers library, version 1 or later.", remedy=remedy) from error
         with reading("the tokenizer"):
             tokenizer = Tokenizer.from_str(self.tokenizer)
             ids = map(tokenizer.compile().token_to_id, _PAD_TOKENS)

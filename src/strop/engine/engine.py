@@ -32,7 +32,7 @@ from strop.layers.activations import ACTIVATIONS
 from strop.layers.properties import Properties, as_texts, choice, nearest
 from strop.layers.registry import LayerSpec
 from strop.runtime.model import Model, load
-from strop.runtime.settings import require_count
+from strop.system.settings import require_count
 from strop.training.fitting import Callback, History
 from strop.training.objective import Metrics
 from strop.training.trainer import Trainer

@@ -7,16 +7,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from strop.errors import StropError
+from strop.errors import needing
 from strop.fleet.device import Device
 
-try:
+with needing("flower", "strop.fleet.flower"):
     from flwr.app import Array, ArrayRecord, Context, Error, Message, MetricRecord, RecordDict
     from flwr.clientapp import ClientApp
     from flwr.common.constant import ErrorCode
-except ModuleNotFoundError as error:
-    remedy = "In a clone of Strop, run: pip install '.[flower]'"
-    raise StropError(f"strop.fleet.flower needs the package {error.name}.", remedy=remedy) from error
 
 __all__ = ["Device", "arrays", "client_app"]
 

@@ -12,21 +12,18 @@ from unittest.mock import patch
 
 import numpy as np
 
-from strop.errors import ShapeError, StropError
+from strop.errors import ShapeError, StropError, needing
 from strop.fleet.parcel import Parcel
 from strop.fleet.shares import Crew, Replica, Share
 from strop.graph.types import Array
 from strop.runtime.model import Model
-from strop.runtime.settings import require_count
 from strop.system.cpus import usable_cpus
+from strop.system.settings import require_count
 from strop.training.fitting import History
 from strop.training.trainer import Trainer
 
-try:
+with needing("ray", "strop.fleet.ray"):
     import ray
-except ModuleNotFoundError as error:
-    remedy = "In a clone of Strop, run: pip install '.[ray]'"
-    raise StropError(f"strop.fleet.ray needs the package {error.name}.", remedy=remedy) from error
 
 
 def start(cpus: int | None = None) -> None:

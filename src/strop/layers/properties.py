@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import inspect
 import math
 import os
@@ -13,7 +12,7 @@ from typing import Annotated, Any, Literal, NamedTuple, TypeAlias, TypeVar, Unio
 
 import numpy as np
 
-from strop.errors import StropError, within
+from strop.errors import StropError, did_you_mean, within
 from strop.graph.types import Shape
 
 T = TypeVar("T")
@@ -27,10 +26,8 @@ LARGEST = (1 << 31) - 1
 def nearest(word: str, known: Iterable[str]) -> str:
     """The way out of a misspelling."""
     choices = sorted(known)
-    close = difflib.get_close_matches(word, choices, n=1)
-    if close:
-        return f"Did you mean {close[0]!r}?"
-    return f"Choose from {', '.join(choices)}." if 0 < len(choices) <= MOST_LISTED else ""
+    listing = f"Choose from {', '.join(choices)}." if 0 < len(choices) <= MOST_LISTED else ""
+    return did_you_mean(word, choices) or listing
 
 
 def whole(text: str, least: int = -LARGEST, most: int = LARGEST) -> int:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from strop.errors import StropError, UnsupportedError
+from strop.errors import StropError, UnsupportedError, installing
 from strop.formats.base import TensorInfo
 from strop.graph.types import Array
 from strop.pipeline.caps import AUDIO, TENSORS, VIDEO, Allowed, Caps
@@ -45,8 +45,7 @@ def pyav() -> Any:
     try:
         import av
     except ImportError as error:
-        remedy = "In a clone of Strop, run: pip install '.[media]'"
-        raise StropError("Decoding, scaling and encoding media need PyAV.", remedy=remedy) from error
+        raise StropError("Decoding, scaling and encoding media need PyAV.", remedy=installing("media")) from error
     return av
 
 

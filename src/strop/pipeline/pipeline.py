@@ -12,7 +12,7 @@ from strop.pipeline.element import Element, Stats
 from strop.pipeline.elements.app import AppSink, AppSource
 from strop.pipeline.elements.flow import Switch, Valve
 from strop.pipeline.runner import Runner, State
-from strop.runtime.settings import require_amount
+from strop.system.settings import require_amount
 
 E = TypeVar("E", bound=Element)
 Listener = TypeVar("Listener", bound=Callable[..., object])

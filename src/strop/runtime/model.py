@@ -23,12 +23,12 @@ from strop.runtime.cache import building
 from strop.runtime.network import Network
 from strop.runtime.placement import Placement, Wishes, choose_backend
 from strop.runtime.preprocessing import declared_preprocessing, settled_preprocessing
-from strop.runtime.settings import require_amount, require_count
 from strop.runtime.state import Streams
 from strop.runtime.tensors import TensorsData, TensorsInfo, in_order, show_shape
 from strop.runtime.weights import Weights
 from strop.system.cpus import usable_cpus
 from strop.system.deadline import time_limit
+from strop.system.settings import require_amount, require_count
 
 if TYPE_CHECKING:
     from strop.data.preprocessing import Preprocessing

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import re
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
@@ -12,7 +11,7 @@ from typing import Literal, NamedTuple, TypeAlias, get_args
 
 from strop.backends import UnusableBackendError, backend_names, create_backend, report
 from strop.compiler.backend import Backend, Precision
-from strop.errors import StropError, within
+from strop.errors import StropError, did_you_mean, within
 from strop.formats.base import ModelFile
 from strop.runtime.executors import ExecutorName
 from strop.runtime.network import Network
@@ -146,8 +145,7 @@ def _strength(key: str, label: str) -> int:
 
 def _matches_nothing(key: str, labels: Sequence[str]) -> StropError:
     names, operators = zip(*map(_name_and_operator, labels), strict=True) if labels else ((), ())
-    near = difflib.get_close_matches(key, names, 1)
-    remedy = f"Did you mean {near[0]!r}?" if near else f"The model's operators are {sorted(set(operators))}."
+    remedy = did_you_mean(key, names) or f"The model's operators are {sorted(set(operators))}."
     return StropError(f"The rule for {key!r} matches no node's name or operator.", remedy=remedy)
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from strop.errors import ShapeError, StropError
 from strop.formats.base import TensorInfo
-from strop.formats.common.halves import is_half
+from strop.formats.common.arrays import as_numbers
 from strop.formats.quantized import Grid
 from strop.graph.types import Array, DType
 
@@ -248,17 +248,6 @@ def in_order(given: Any, names: Sequence[str], what: str) -> Sequence[Any]:
     if len(values) != len(names):
         raise ShapeError(f"Expected the {what} {list(names)}, but got {len(values)}.", remedy="Pass a tuple or a dict.")
     return values
-
-
-def as_numbers(value: Any, name: str) -> Array:
-    try:
-        only_dlpack = hasattr(value, "__dlpack__") and not hasattr(value, "__array__")
-        array = np.from_dlpack(value) if only_dlpack else np.asarray(value)
-    except (ValueError, TypeError, RuntimeError, BufferError) as error:
-        raise ShapeError(f"{name!r} is not an array: {error}") from error
-    if array.dtype.kind not in "biuf" and not is_half(array.dtype):
-        raise ShapeError(f"{name!r} must hold real numbers, but holds {array.dtype.name} values.")
-    return array
 
 
 def as_array(value: Any, dtype: DType, name: str) -> Array:

@@ -1,8 +1,8 @@
 """The model registry, the two protocols that reach it, and their clients."""
 
-from strop.errors import StropError
+from strop.errors import needing
 
-try:
+with needing("serve", "Serving"):
     from strop.formats.samediff.messages import FlatConfiguration, OutputMode, ProfilingMode
     from strop.serving.client import Client
     from strop.serving.errors import ServingError, Status
@@ -10,9 +10,6 @@ try:
     from strop.serving.limits import Limits
     from strop.serving.registry import Registry
     from strop.serving.server import Server
-except ModuleNotFoundError as error:
-    remedy = "In a clone of Strop, run: pip install '.[serve]'"
-    raise StropError(f"Serving needs the package {error.name}.", remedy=remedy) from error
 
 __all__ = [
     "Client",

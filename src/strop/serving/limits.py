@@ -5,8 +5,8 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from strop.compiler.backend import Backend, Executable, Program
-from strop.runtime.settings import require_count
 from strop.serving.errors import ServingError, Status
+from strop.system.settings import require_count
 
 
 @dataclass(frozen=True)

@@ -10,13 +10,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 import numpy as np
 
 from strop.compiler.backend import Executable
+from strop.formats.common.arrays import as_numbers
 from strop.formats.common.halves import as_saved
 from strop.formats.quantized import Grid
 from strop.graph.core import Variable
 from strop.graph.types import FLOAT32, INT64, Array
 from strop.runtime.cache import Cache, building
 from strop.runtime.network import PROGRAMS_KEPT, Network
-from strop.runtime.tensors import as_array, as_numbers
+from strop.runtime.tensors import as_array
 from strop.training import recipe
 from strop.training.lora import Adapters
 from strop.training.objective import Objective

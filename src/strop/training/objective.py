@@ -12,7 +12,7 @@ from strop.graph import ops
 from strop.graph.core import Value, Variable
 from strop.graph.parameters import Treatment
 from strop.graph.types import FLOAT32, Array
-from strop.runtime.settings import require_amount
+from strop.system.settings import require_amount
 from strop.training.losses import LOSSES, Loss, Options, Score, Total, default_loss, find_loss
 
 OneLoss: TypeAlias = str | Callable[[Value, Value], Value]

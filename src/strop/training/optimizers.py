@@ -13,7 +13,7 @@ from dataclasses import KW_ONLY, dataclass
 from strop.errors import StropError
 from strop.graph import ops
 from strop.graph.core import Value
-from strop.runtime.settings import require_amount
+from strop.system.settings import require_amount
 
 
 @dataclass(frozen=True)

@@ -16,13 +16,14 @@ from strop.data import Arrays, Loader, NumpyFile, as_producer, open_data
 from strop.data.settings import Setting
 from strop.data.shapes import Dims
 from strop.errors import StropError, UnsupportedError, within
+from strop.formats.common.arrays import as_numbers
 from strop.formats.quantizing import FEWEST_ELEMENTS, Plan, Quantizer, plan_integers
 from strop.graph.types import FLOAT64, Array
 from strop.runtime.model import Model, load
 from strop.runtime.preprocessing import declaration
-from strop.runtime.settings import require_count
-from strop.runtime.tensors import as_numbers, in_order
+from strop.runtime.tensors import in_order
 from strop.system.destinations import require_destination
+from strop.system.settings import require_count
 from strop.training.calibration import calibrate
 from strop.training.intake import open_loader
 from strop.training.trainer import Trainer

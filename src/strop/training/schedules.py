@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from strop.errors import StropError
-from strop.runtime.settings import require_amount
+from strop.system.settings import require_amount
 
 Schedule: TypeAlias = Callable[[int, int | None], float]
 
