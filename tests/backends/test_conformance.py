@@ -37,9 +37,7 @@ def fresh_manager():
 
 @pytest.mark.parametrize("check", CHECKS)
 @pytest.mark.parametrize("name", ["cpu", "reference", "onnxruntime", "opencl"])
-def test_conformance(name, check, request):
-    if name in ("cpu", "opencl") and check == "an index out of range changes nothing":
-        request.applymarker(pytest.mark.xfail(reason="fusion lets a kernel that gathers write a variable", strict=True))
+def test_conformance(name, check):
     assert CHECKS[check](create_backend(usable(name), 2))
 
 
