@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from contextlib import ExitStack
 from fractions import Fraction
 from pathlib import Path
@@ -23,6 +24,7 @@ SOUNDS = {".wav": ("wav", "pcm_s16le"), ".flac": ("flac", "flac")}
 PICTURES = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".bmp": "BMP"}
 CODEC_OPTIONS = {"h264": {"preset": "veryfast"}, "libvpx-vp9": {"deadline": "realtime"}}
 CLOCK = Fraction(1, 90000)
+_NUMBER = re.compile(r"%\d*d")
 
 
 @element("x264enc", "avenc_mpeg4", "vp9enc", "pngenc", "jpegenc", "wavenc", "flacenc")
@@ -48,8 +50,14 @@ class Writer(Element):
         named = [getattr(each, key, None) for each in others for key in ("location", "json", "model", "model_config")]
         paths = [path(each) for each in named if isinstance(each, str | Path)]
         require_destination(destination, sparing=paths)
-        if any(each.resolve() == destination.resolve() for each in paths):
+        if any(_may_name(each, destination) or _may_name(destination, each) for each in paths):
             raise StropError(f"Another element uses {destination} too.", remedy="Choose another name.")
+
+
+def _may_name(pattern: Path, other: Path) -> bool:
+    """Whether they can be the same file, once any number is put into names such as frame%03d.png."""
+    names = r"\d+".join(map(re.escape, _NUMBER.split(str(pattern.resolve()))))
+    return bool(re.fullmatch(names, _NUMBER.sub("0", str(other.resolve()))))
 
 
 class Draft:
@@ -166,6 +174,7 @@ class NumberedSink(Writer):
             self.require_destination(self._name())
         except (TypeError, ValueError):
             raise StropError(f"{self.location} needs one number in its name, as in frame%03d.png.") from None
+        self.require_destination(self.location)
         self._pictures = self.location.suffix.lower() in PICTURES
 
     def _name(self) -> Path:
