@@ -102,7 +102,7 @@ SDP = "v=0\r\no=- 0 0 IN IP4 127.0.0.1\r\ns=test\r\nt=0 0\r\nm=video 0 RTP/AVP 9
 SDP += "a=fmtp:96 packetization-mode=1\r\na=control:track\r\n"
 
 
-def _serve(connection, pixels, stopping, refusing):
+def _serve(connection, pixels, stopping, refusing, stalled):
     import av
 
     with connection, connection.makefile("rb") as requests, suppress(OSError, av.FFmpegError):
@@ -119,20 +119,22 @@ def _serve(connection, pixels, stopping, refusing):
         settings = {"preset": "ultrafast", "tune": "zerolatency", "g": "5", "x264-params": "repeat-headers=1"}
         with av.open(_Interleaved(connection), "w", format="rtp", container_options={"packetsize": "1400"}) as rtp:
             for _ in encode(rtp, itertools.repeat(pixels), settings):
+                while stalled and stalled.is_set() and not stopping.wait(0.01):
+                    pass
                 if stopping.wait(1 / 200):
                     return
 
 
 @contextmanager
-def rtsp_camera(pixels, refusing=False):
-    """The address of a server on loopback that shows one picture to each client."""
+def rtsp_camera(pixels, refusing=False, stalled=None):
+    """The address of a server on loopback that shows one picture to each client, except while `stalled` is set."""
     stopping, threads = threading.Event(), []
 
     def accept():
         with suppress(OSError):
             while True:
                 connection, _ = listener.accept()
-                threads.append(threading.Thread(target=_serve, args=[connection, pixels, stopping, refusing]))
+                threads.append(threading.Thread(target=_serve, args=[connection, pixels, stopping, refusing, stalled]))
                 threads[-1].start()
 
     with socket.create_server(("127.0.0.1", 0)) as listener:

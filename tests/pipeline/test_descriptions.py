@@ -210,3 +210,19 @@ def test_keyword_features():
     (frame,) = play(f"""filesrc location={sound} ! wavparse ! tensor_converter frames-per-tensor=16000
         ! tensor_features preprocessing=mlperf_kws ! tensor_filter model={model} ! tensor_sink name=out""")["out"]
     assert frame[0].argmax() == 9
+
+
+@pytest.mark.parametrize(("freeze", "rate", "times"), [("", 0, [0]), ("num-buffers=3", 10, [0, 10**8, 2 * 10**8])])
+def test_a_still_picture_becomes_a_stream(freeze, rate, times):
+    Image.new("RGB", (8, 6), (10, 20, 30)).save("a.png")
+    out = play(f"""filesrc location=a.png ! pngdec ! videoscale ! imagefreeze {freeze} ! videoconvert
+        ! video/x-raw,format=RGB,framerate={rate}/1 ! tensor_converter ! tensor_sink name=out""")["out"]
+    assert [frame.time for frame in out] == times
+    assert all(frame[0].shape == (1, 6, 8, 3) and (frame[0] == (10, 20, 30)).all() for frame in out)
+
+
+def test_a_demuxers_video_pad_has_its_usual_name():
+    write_video("a.mp4", [plain(COLOURS[0])] * 3)
+    out = play("""filesrc location=a.mp4 ! qtdemux name=d  d.video_0 ! queue ! h264parse config-interval=-1
+        ! avdec_h264 ! videoconvert ! tensor_converter ! tensor_sink name=out""")["out"]
+    assert len(out) == 3

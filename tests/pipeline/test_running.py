@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 import tracemalloc
 from pathlib import Path
 
@@ -18,7 +19,7 @@ from streams import PATIENCE, firsts, mean_model, play, read_video, rtsp_camera,
 import strop
 from strop.cli import main
 from strop.pipeline import ElementError, Pipeline, State, register_custom_filter
-from strop.pipeline.elements import app
+from strop.pipeline.elements import app, streams
 
 TINY = "videotestsrc {} ! video/x-raw,width=4,height=4 ! tensor_converter"
 
@@ -231,6 +232,46 @@ def test_a_camera_is_opened_again_at_each_start():
     with rtsp_camera(pixels, refusing=True) as address, pytest.raises(strop.StropError, match="rtsp://127") as caught:
         Pipeline(f"rtspsrc location={address.replace('//', '//me:secret@')} ! fakesink")
     assert "secret" not in str(caught.value)
+
+
+def stall(pipeline, stalled):
+    """Start, see a frame, and return once the source has read all that was sent."""
+    stalled.clear()
+    pipeline.start()
+    next(iter(pipeline.sink("out")))
+    stalled.set()
+    source, count = pipeline.node("camera"), None
+    while count != source.frames:
+        count = source.frames
+        time.sleep(0.3)
+
+
+def test_a_stop_does_not_wait_for_a_stalled_camera(monkeypatch):
+    monkeypatch.setattr(streams, "STALL", 1e6)
+    stalled = threading.Event()
+    with (
+        rtsp_camera(np.zeros((32, 32, 3), np.uint8), stalled=stalled) as address,
+        Pipeline(f"rtspsrc name=camera location={address} ! decodebin ! appsink name=out") as pipeline,
+    ):
+        for _ in range(2):  # the second start takes up the read that was left
+            stall(pipeline, stalled)
+            pipeline.stop()
+            assert pipeline.state == State.PAUSED
+            list(pipeline.sink("out"))
+        (reader,) = (each for each in threading.enumerate() if each.name.startswith("strop-"))
+    reader.join(PATIENCE)
+
+
+def test_a_camera_that_stays_silent_fails_the_pipeline(monkeypatch):
+    stalled = threading.Event()
+    with (
+        rtsp_camera(np.zeros((32, 32, 3), np.uint8), stalled=stalled) as address,
+        Pipeline(f"rtspsrc name=camera location={address} ! decodebin ! appsink name=out") as pipeline,
+    ):
+        monkeypatch.setattr(streams, "STALL", 1.5)
+        stall(pipeline, stalled)
+        with pytest.raises(ElementError, match="stopped sending"):
+            pipeline.wait(PATIENCE)
 
 
 def growth(work):

@@ -58,7 +58,7 @@ def _create(node: Node, runner: Runner) -> Element:
 def _pads(ends: list[tuple[Element, str]], side: str) -> list[tuple[Element, int]]:
     taken: dict[tuple[Element, int], int] = {}
     for at, (each, name) in sorted(enumerate(ends), key=lambda entry: entry[1][1] in ("", side, f"{side}_%u")):
-        most, names = (each.most_outputs, ()) if side == "src" else (each.most_inputs, each.pad_names)
+        most, names = (each.most_outputs, each.output_names) if side == "src" else (each.most_inputs, each.pad_names)
         if name in ("", side, f"{side}_%u"):
             number = next(number for number in itertools.count() if (each, number) not in taken)
         elif name in names:

@@ -74,6 +74,7 @@ class Element:
     needs_output: ClassVar[bool] = True
     changes_thread: ClassVar[bool] = False  # whether what it receives is emitted by a task of its own
     pad_names: ClassVar[tuple[str, ...]] = ()  # of the inputs, if they are not sink_0, sink_1 and so on
+    output_names: ClassVar[tuple[str, ...]] = ()  # the same for src_0, src_1 and so on
     takes: ClassVar[tuple[str, ...]] = ()  # media types; none means all
     ignored: ClassVar[tuple[str, ...]] = ()  # properties that GStreamer has, and that change nothing here
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from strop.errors import StropError
 from strop.pipeline import formats
-from strop.pipeline.caps import Allowed, Caps, parse_caps
+from strop.pipeline.caps import VIDEO, Allowed, Caps, parse_caps
 from strop.pipeline.element import MANY, Element, Mismatch, element
 from strop.pipeline.frame import Frame
 from strop.pipeline.mailbox import Mailbox
@@ -154,6 +154,59 @@ class OutputSelector(Switch):
         self.emit(frame, self._active)
 
 
+@element("imagefreeze")
+class Freeze(Element):
+    """Repeats its first picture. At a rate of 0/1 it gives it once."""
+
+    takes, changes_thread = (VIDEO,), True
+    num_buffers = prop(whole(-1), -1)
+    is_live = prop(boolean, False)
+
+    def wish(self, pad: int) -> Allowed:
+        return _at_any_rate(self.wished)
+
+    def configure(self, caps: Caps) -> Caps:
+        asked = self.wished.pick("framerate")
+        self._caps = caps.at_rate(asked if asked == 0 else self.wished.pick("framerate", Fraction(25)))
+        self._mailbox, self._sent = Mailbox(self, 1), 0
+        self._still: Frame | None = None
+        return self._caps
+
+    def receive(self, frame: Frame, pad: int) -> None:
+        if self.frames == 1:
+            self._mailbox.put(frame)
+        else:
+            self.drops += 1
+
+    def finish(self, pad: int) -> None:
+        self._mailbox.end()
+
+    def tasks(self) -> list[Callable[[], None]]:
+        return [self._repeat]
+
+    def _repeat(self) -> None:
+        self._resume_downstream()
+        rate = self._caps.framerate
+        while self.runner.playing:
+            if self._still is None:
+                self._still = self._mailbox.get()
+                if self._still is None and self._mailbox.ended and not len(self._mailbox):
+                    self.emit_end()
+                    return
+            elif self._sent == self.num_buffers or (self._sent and not rate):
+                self.emit_end()
+                return
+            else:
+                time, self._sent = int(self._sent * 10**9 / (rate or 1)), self._sent + 1
+                if self.is_live:
+                    self.runner.sleep(time)
+                self.emit(self._still.at(time))
+
+
+def _at_any_rate(allowed: Allowed) -> Allowed:
+    return Allowed(*({k: v for k, v in each.items() if k != "framerate"} for each in allowed.options))
+
+
 @element("tensor_rate", "videorate")
 class Rate(Element):
     """Each tick of the new rate gets the latest frame."""
@@ -168,7 +221,7 @@ class Rate(Element):
         return {"in": self.frames, "drop": self.drops}[key] if key in ("in", "drop") else super().__getitem__(key)
 
     def wish(self, pad: int) -> Allowed:
-        return Allowed(*({k: v for k, v in each.items() if k != "framerate"} for each in self.wished.options))
+        return _at_any_rate(self.wished)
 
     def configure(self, caps: Caps) -> Caps:
         self._rate = self.framerate or self.wished.pick("framerate", caps.framerate)

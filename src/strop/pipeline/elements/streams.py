@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
+import threading
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
 from fractions import Fraction
@@ -17,10 +18,11 @@ from strop.pipeline import formats
 from strop.pipeline.caps import AUDIO, BYTES, VIDEO, Caps
 from strop.pipeline.element import Element, Source, element
 from strop.pipeline.frame import Frame
+from strop.pipeline.mailbox import Mailbox
 from strop.pipeline.properties import boolean, optional, path, prop, required, whole
-from strop.pipeline.runner import State
 
-STALL = 5.0  # seconds of silence after which a live stream has failed; a stop waits no longer than this
+STALL = 5.0  # seconds of silence after which a live stream has failed
+GRACE = 0.5  # seconds that a stop waits for a read to return
 
 
 @element(
@@ -29,6 +31,9 @@ STALL = 5.0  # seconds of silence after which a live stream has failed; a stop w
 @element("avdec_h264", "avdec_h265", "jpegdec", "pngdec", "wavparse")
 class Decode(Element):
     """Marks that the source before it should decode, which is then done there."""
+
+    ignored = ("config-interval", "max-threads")
+    output_names = ("video_0",)  # as a demuxer calls it
 
     def configure(self, caps: Caps) -> Caps:
         if caps.media == BYTES:
@@ -89,8 +94,6 @@ class MediaSource(Source):
             with av.open(self.address(), format=self.container_format, options=self.options(), timeout=timeout) as file:
                 yield file
         except av.FFmpegError as error:
-            if isinstance(error, av.ExitError) and self.runner.state == State.PLAYING and not self.runner.playing:
-                return  # it was being stopped anyway
             reason = "it has stopped sending" if isinstance(error, av.ExitError) else error.strerror
             raise StropError(f"Cannot read {self._shown()}: {reason}.") from None
 
@@ -220,14 +223,49 @@ class NumberedFiles(MediaSource):
         return {"loop": str(int(self.loop)), "framerate": str(self.wished.pick("framerate") or 30), **start}
 
 
+class LiveSource(MediaSource):
+    """PyAV cannot interrupt a read, so reading has a thread that a stop can leave behind.
+
+    That thread closes the stream when its read returns, unless the pipeline has been started again and adopted it.
+    """
+
+    live = True
+    _reader: threading.Thread | None = None
+
+    def open(self) -> None:
+        self._changed = self.runner.condition(threading.RLock())
+
+    def _capture(self, mailbox: Mailbox) -> None:
+        while self.runner.playing and not mailbox.ended:
+            if self._reader is None or not self._reader.is_alive():
+                self._outcome: list[Exception | None] = []
+                self._reader = threading.Thread(None, self._read, f"strop-{self.name}", [mailbox], daemon=True)
+                self._reader.start()
+            with self._changed:
+                self._changed.wait_for(lambda: self._outcome or not self.runner.playing)
+            self._reader.join(None if self._outcome else GRACE)
+            if self.runner.playing and (error := self._outcome[0]):
+                raise error
+
+    def _read(self, mailbox: Mailbox) -> None:
+        try:
+            super()._capture(mailbox)
+            self._outcome.append(None)
+        except Exception as error:
+            self._outcome.append(error)
+        with self._changed:
+            self._changed.notify_all()
+
+
 @element("rtspsrc")
-class Rtsp(MediaSource):
+class Rtsp(LiveSource):
     ignored = ("latency", "drop-on-latency")
-    container_format, live, backlog = "rtsp", True, 8  # a network delivers in bursts
+    container_format, backlog = "rtsp", 8  # a network delivers in bursts
     location = required(str)
     protocols = prop(str, "tcp")
 
     def open(self) -> None:
+        super().open()
         if not self.location.startswith(("rtsp://", "rtsps://")):
             raise StropError("Its location must start with rtsp:// or rtsps://.")
 
@@ -239,8 +277,8 @@ class Rtsp(MediaSource):
 
 
 @element("v4l2src")
-class Camera(MediaSource):
-    container_format, live = "v4l2", True
+class Camera(LiveSource):
+    container_format = "v4l2"
     device = prop(str, "/dev/video0")
 
     def address(self) -> str:
@@ -258,8 +296,8 @@ class Camera(MediaSource):
 
 
 @element("alsasrc")
-class Microphone(MediaSource):
-    container_format, live, backlog = "alsa", True, 512  # ALSA's periods are a few milliseconds long
+class Microphone(LiveSource):
+    container_format, backlog = "alsa", 512  # ALSA's periods are a few milliseconds long
     device = prop(str, "default")
 
     def address(self) -> str:
