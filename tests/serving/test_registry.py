@@ -1,6 +1,8 @@
 """Replacing, watching, batching and state."""
 
+import os
 import threading
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,6 +15,7 @@ from tflite_cases import make
 import strop
 from strop import StropError
 from strop.serving import Client, Limits, Registry, ServingError, Status, runner
+from strop.serving.repository import Repository
 from strop.serving.served import awaited
 
 
@@ -104,6 +107,30 @@ def test_files_are_picked_up_and_a_bad_one_leaves_the_old_serving(tmp_path):
         eventually(lambda: [(each["name"], each["state"]) for each in client.models()] == [("new", "READY")])
 
 
+def test_a_file_that_differs_at_every_look_is_picked_up_unless_it_is_being_written(registry, tmp_path):
+    repository = Repository(registry, [saved(tmp_path, dense(1))])
+    repository.load_all()
+    for scale, age, served in [(2, 1, 2), (3, 2, 3), (4, -60, 3)]:
+        os.utime(saved(tmp_path, dense(scale)), (0, time.time() - age))
+        repository.refresh()
+        assert scale_of(awaited(registry.get("m").infer([X], {}))[1]) == served
+
+
+def test_a_folder_in_tritons_layout_is_explained(registry, tmp_path, caplog):
+    (tmp_path / "m" / "1").mkdir(parents=True)
+    saved(tmp_path, dense(), "m/1/model.onnx")
+    Repository(registry, [tmp_path]).load_all()
+    assert "no models" in caplog.text and "Triton's" in caplog.text
+
+
+def test_a_wrong_name_or_port_is_explained(tmp_path):
+    with server_for(tmp_path) as server:
+        with Client(server.http_url) as client, pytest.raises(ServingError, match="Did you mean 'dense'"):
+            client.describe("dense.onnx")
+        with Client(server.grpc_url.replace("grpc", "http")) as client, pytest.raises(ServingError, match="grpc://"):
+            client.models()
+
+
 def test_two_files_with_one_stem_are_refused(tmp_path):
     with pytest.raises(StropError, match="would both be called 'm'"):
         server_for(tmp_path, {"m.onnx": dense(), "m.fb": b""})
@@ -117,6 +144,8 @@ def lookup(tmp_path):
 
 def test_waiting_requests_are_merged_and_a_bad_one_fails_alone(registry, tmp_path, monkeypatch):
     monkeypatch.setattr(runner, "WORTHWHILE", float("inf"))
+    monkeypatch.setattr(runner, "SHORTEST_MERGED", 0)
+    monkeypatch.setattr(runner, "SERVED_BEFORE_MERGING", 0)
     monkeypatch.setattr(runner, "MERGED_SECONDS", 1e6)
     registry.register("m", lookup(tmp_path))
     model = registry.get("m")
@@ -135,7 +164,22 @@ def test_waiting_requests_are_merged_and_a_bad_one_fails_alone(registry, tmp_pat
     assert [isinstance(each.exception(), StropError) for each in answers] == [False, True, False, False]
 
 
-def test_requests_are_not_merged_if_samples_affect_each_other(registry, tmp_path):
+@pytest.mark.parametrize(("shortest", "served"), [(0, 1e9), (1e9, 0)])
+def test_nothing_is_compiled_for_merging_where_it_cannot_pay(registry, tmp_path, monkeypatch, shortest, served):
+    monkeypatch.setattr(runner, "SHORTEST_MERGED", shortest)
+    monkeypatch.setattr(runner, "SERVED_BEFORE_MERGING", served)
+    registry.register("m", saved(tmp_path, dense()))
+    model = registry.get("m")
+    awaited(model.infer([X], {}))
+    with Held(model):
+        answers = [model.infer([X], {}, 0) for _ in range(4)]
+    assert [scale_of(awaited(each)[1]) for each in answers] == [1] * 4
+    assert not any(plan.merged for plan in model.runner._plans.values())
+
+
+def test_requests_are_not_merged_if_samples_affect_each_other(registry, tmp_path, monkeypatch):
+    monkeypatch.setattr(runner, "SHORTEST_MERGED", 0)
+    monkeypatch.setattr(runner, "SERVED_BEFORE_MERGING", 0)
     model = make_model([node("Softmax", "x", "y", axis=0)], {"x": ["n", 4]}, {"y": ["n", 4]})
     registry.register("m", saved(tmp_path, model.SerializeToString()))
     for _ in range(3):

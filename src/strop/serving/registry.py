@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import gc
 import itertools
 import os
@@ -54,7 +55,9 @@ class Registry:
         try:
             return self._models[name]
         except KeyError:
-            raise ServingError(f"There is no model {name!r}.", Status.NOT_FOUND) from None
+            near = difflib.get_close_matches(name[:255], self.names(), 1, 0.5)
+            remedy = f"Did you mean {near[0]!r}?" if near else ""
+            raise ServingError(f"There is no model {name!r}.", Status.NOT_FOUND, remedy=remedy) from None
 
     def get(self, name: str, version: str = "") -> Endpoint:
         """The latest version, unless one is named."""
@@ -111,6 +114,8 @@ class Registry:
 
     def _warmed(self, source: str | os.PathLike[str] | ModelFile | Model, old: Endpoint | None) -> ServedModel:
         model = source if isinstance(source, Model) else load(source, **self._loading)
+        if isinstance(source, str | os.PathLike):
+            model.network.file.require_trained()
         served = ServedModel(model, self.limits, self._workers)
         served.warm(old)
         return served

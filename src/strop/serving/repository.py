@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import tempfile
 import threading
+import time
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -46,7 +47,11 @@ class Repository:
         """Names that are numbers come first, so that each gets that number as its graph id."""
         if missing := [each for each in self._places if not each.exists()]:
             raise StropError(f"There is no file or folder {missing[0]}.")
-        for name in sorted(self.listing(), key=lambda name: not name.isdecimal()):
+        listing = self.listing()
+        if self._places and not listing:
+            remedy = "Put each directly in it as NAME.onnx or NAME.tflite; Triton's NAME/1/model.onnx is not read."
+            log.warning("There are no models in %s yet. %s", self._places[0], remedy)
+        for name in sorted(listing, key=lambda name: not name.isdecimal()):
             self.load(name)
 
     def load(self, name: str) -> None:
@@ -81,15 +86,17 @@ class Repository:
             self._registry.replace(name, Path(folder, models[0]))
 
     def watch(self, stopping: threading.Event) -> None:
-        while not stopping.wait(POLL_SECONDS):
+        due = time.monotonic() + POLL_SECONDS
+        while not stopping.wait(due - time.monotonic()):  # the time that a load takes counts towards the next look
+            due = time.monotonic() + POLL_SECONDS
             self.refresh()
 
     def refresh(self) -> None:
-        """Act on each change that has stood since the last look. A file that is still being copied keeps changing."""
+        """Act on each change that is complete. A file that is still being copied keeps changing."""
         listing = self.listing()
         stamps = {name: self._stamp(name, listing.get(name, [])) for name in {*listing, *self._loaded}}
         for name, stamp in stamps.items():
-            if stamp != self._seen.get(name) or stamp == self._loaded.get(name):
+            if stamp == self._loaded.get(name) or not (stamp == self._seen.get(name) or self._settled(name, stamp)):
                 continue
             if name in listing:
                 try:
@@ -102,6 +109,16 @@ class Repository:
                     table.pop(name, None)
                 log.info("The file of %s is gone, so it is no longer served.", name)
         self._seen = stamps
+
+    def _settled(self, name: str, stamp: Stamp) -> bool:
+        """Whether the same files as before have new contents, which have stood for as long as two looks would show.
+
+        If looks are further apart than replacements, as on a busy machine, no two of them ever agree.
+        """
+        paths = {entry[0] for entry in stamp}
+        if not paths or paths != {entry[0] for entry in self._loaded.get(name, ())}:
+            return False
+        return time.time_ns() - max(entry[3] for entry in stamp) > POLL_SECONDS * 1e9
 
     def _stamp(self, name: str, paths: Iterable[Path]) -> Stamp:
         stamp = set()

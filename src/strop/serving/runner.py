@@ -32,6 +32,9 @@ PLANS_KEPT = 64
 MERGED_SAMPLES = 32  # the most in a merged run; only powers of two are merged, so that few programs are needed
 MERGED_SECONDS = 0.25  # the longest that the first request of a merged run may have to wait for the last
 WORTHWHILE = 0.9  # of the time that the requests would take one by one
+# Finding out whether merging helps takes seconds of compiling, which slows requests and holds up replacements.
+SHORTEST_MERGED = 0.0002  # seconds; a shorter run costs less than the call that brings it
+SERVED_BEFORE_MERGING = 1.0  # seconds of runs
 
 
 class Workers:
@@ -56,6 +59,7 @@ class Plan:
     steady: bool = False  # whether a call takes about as long as the one before, and never compiles
     input_axes: Sequence[int] = ()  # where the samples lie, if requests may be merged
     seconds: float = math.inf
+    total_seconds: float = 0.0
     merged: dict[int, Merged | None] = field(default_factory=dict)  # by how many; None if it is no help, or not ready
 
 
@@ -200,7 +204,8 @@ class Runner:
                 most = min(MERGED_SAMPLES // plan.samples, int(MERGED_SECONDS / plan.seconds))
                 alike = sum(1 for _ in takewhile(lambda job: job.plan is plan, islice(self._queue, most)))
                 wanted = 1 << max(alike.bit_length() - 1, 0)
-                if wanted > 1 and wanted not in plan.merged and self._ration.share_left > 0.5:
+                may_pay = plan.seconds >= SHORTEST_MERGED and plan.total_seconds >= SERVED_BEFORE_MERGING
+                if wanted > 1 and may_pay and wanted not in plan.merged and self._ration.share_left > 0.5:
                     plan.merged[wanted] = None
                     self._workers.compiler.submit(self._try_merging, plan, wanted, self._queue[0].arguments)
                 count = max((n for n, merged in plan.merged.items() if merged and n <= alike), default=1)
@@ -214,6 +219,7 @@ class Runner:
         seconds = time.perf_counter() - start
         if plan.steady:  # one slow run is usually the machine's doing, so the estimate rises gradually
             plan.seconds = min(seconds, plan.seconds * 1.5)
+            plan.total_seconds += seconds
         self._statistics.ran(1, plan.samples, seconds, waited)
         return results
 

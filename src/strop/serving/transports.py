@@ -69,7 +69,9 @@ class Http:
         except (OSError, http.client.HTTPException) as error:
             connection.close()
             status = Status.DEADLINE_EXCEEDED if isinstance(error, TimeoutError) else Status.UNAVAILABLE
-            raise ServingError(f"No answer from {self._target.url}: {error}.", status) from error
+            garbled = type(error) is http.client.BadStatusLine
+            reason = "it does not speak HTTP/1.1. A gRPC port needs grpc://" if garbled else f"{error}."
+            raise ServingError(f"No answer from {self._target.url}: {reason}", status) from error
         with self._lock:
             self._idle.append(connection)
         if response.status != 200:
