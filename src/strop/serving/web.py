@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import ClassVar
 
 import uvicorn
+import uvloop  # noqa: F401 - uvicorn would find it missing only as it starts
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from strop.serving.asgi import Application, failure
