@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import numpy as np
@@ -102,6 +102,10 @@ class AppSource(Element):
         return self._mailbox.waited
 
 
+def has_live_source(elements: Iterable[Element]) -> bool:
+    return any(getattr(each, "is_live", isinstance(each, Source) and each.live) for each in elements)
+
+
 @element("tensor_sink", "appsink")
 class AppSink(Element):
     """Frames go to the listeners. While there are none, or someone is iterating, they are also kept to be read."""
@@ -162,8 +166,7 @@ class AppSink(Element):
 
     def _require_all(self) -> None:
         lost, self._unread = self._unread, 0
-        live = any(getattr(each, "is_live", isinstance(each, Source) and each.live) for each in self.runner.elements)
-        if lost and not live and not self.drop:
+        if lost and not has_live_source(self.runner.elements) and not self.drop:
             remedy = "Listen or iterate before they pile up, or set drop=true to keep only the latest."
             raise StropError(f"{self} dropped {lost} frames while nothing was reading it.", remedy=remedy)
 

@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING
 from strop.errors import StropError
 from strop.graph.types import Array
 from strop.pipeline.caps import Caps
-from strop.pipeline.element import Element, Source, TensorElement, element, static
+from strop.pipeline.element import Element, TensorElement, element, static
+from strop.pipeline.elements.app import has_live_source
 from strop.pipeline.frame import Frame
 from strop.pipeline.intake import conformed
 from strop.pipeline.mailbox import Mailbox
@@ -181,7 +182,7 @@ class QueryClient(TensorElement):
     def open(self) -> None:
         import strop.serving  # noqa: F401 - a missing extra is reported before the start
 
-        live = any(getattr(each, "is_live", isinstance(each, Source) and each.live) for each in self.runner.elements)
+        live = has_live_source(self.runner.elements)
         self._mailbox = Mailbox(self, self.max_request, leaky="upstream" if live else "no")
         self._seconds = self.timeout / 1000 or 10
 
