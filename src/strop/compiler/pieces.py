@@ -23,7 +23,7 @@ PieceFunction = Callable[[Sequence[Value]], Results[Value]]
 # The model below counts cycles. Its constants are rough; only the order of its answers matters.
 _PRODUCTS_PER_CYCLE = 24
 _LAST_CACHE = 24 << 20
-_CALL, _BARRIER = 300, 1200
+_CALL, _BARRIER = 300, 2500
 # What a byte held is worth in time: for the step, and for each sample once there are more bytes than the caches hold.
 _PER_BYTE_HELD, _PER_BYTE_BEYOND = 0.15, 0.06
 WHOLE_BYTES = 256 << 20  # the most activations in a piece, for a backend that wants whole batches
@@ -101,8 +101,10 @@ def _cycles(work: Workload, split: Split, samples: int, threads: int) -> float:
         weights = work.weights * (2 if work.gradients else 1) + 2 * work.gradients
         moving = size * work.activations * 2 / _bandwidth(own, threads)
         moving += weights / _bandwidth((work.weights + work.gradients) / team, threads)
-        sharing = (team > 1) * (work.kernels * _BARRIER * (not work.serial) + size * work.activations / 32)
-        arithmetic = size * (work.products + work.serial * (team - 1)) / _PRODUCTS_PER_CYCLE
+        sharing = (team > 1) * (work.kernels * _BARRIER * (not work.serial) + size * work.activations / 16)
+        # Each step of a recurrent layer reads all of its weights, which takes as long as four samples' products.
+        waiting = work.serial * (team * max(size, 4) - size)
+        arithmetic = (size * work.products + waiting) / _PRODUCTS_PER_CYCLE
         return (arithmetic + moving) / team + work.kernels * _CALL + sharing
 
     pieces, rest = divmod(samples, split.piece)

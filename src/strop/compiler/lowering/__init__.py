@@ -57,7 +57,7 @@ def _lower_node(node: Node, operands: Values, graph: Graph, methods: Methods) ->
             a, b = operands
             if isinstance(primitive, ConvTranspose) and (apart := windows.by_phases(primitive, a, b)):
                 return lower(Graph(operands, [apart]), methods).outputs
-            quicker = narrow.product(primitive, a, b, methods) or winograd.product(primitive, a, b, methods)
+            quicker = winograd.product(primitive, a, b, methods) or narrow.product(primitive, a, b, methods)
             return quicker or windows.direct(primitive, a, b)
         case Pool():
             return ops.reshape(windows.pool(primitive, *operands), result.shape)

@@ -129,7 +129,7 @@ def _cycles(axes: Sequence[_Axis], samples: int, inputs: int, outputs: int, meth
     vectors_in, vectors_out = -(-inputs // methods.lanes), -(-outputs // methods.lanes)
     products, weights = cells * inputs * vectors_out / 2, points * inputs * outputs * 4 * _PER_BYTE
     if all(axis.tile == 1 for axis in axes):
-        return max(products, weights)
+        return max(products, weights) / (2 if "dot_bf16" in methods.dots else 1)
     return products + cells * (vectors_in + vectors_out) * _PER_VECTOR + weights * (3 if methods.training else 1)
 
 
