@@ -21,9 +21,11 @@ def convert(model_path: Path, output: Path, shapes: dict[str, list[int]], weight
     """Write MODEL as ONNX, or a float MODEL as TFLite."""
     from strop.cli import display
 
-    require_destination(output, sparing=[model_path])
     # Nothing is run, so no code generator is needed.
-    strop.load(model_path, backends=["reference"], weights=weights).save(output, shapes=shapes)
+    model = strop.load(model_path, backends=["reference"], weights=weights)
+    model.network.file.require_trained()
+    require_destination(output, sparing=[model_path, *model.network.file.data_files])
+    model.save(output, shapes=shapes)
     written = strop.load(output, backends=["reference"])
     ends = {
         role: [{"name": name, "dtype": str(dtype), "shape": shape} for name, dtype, shape in tensors]

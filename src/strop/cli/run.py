@@ -49,9 +49,10 @@ def run(
 
     if not (data or texts):
         raise click.UsageError("Give DATA or --text.")
-    if output:
-        require_destination(output, sparing=[model_path, *data])
     model = strop.load(model_path, **loading)
+    model.network.file.require_trained()
+    if output:
+        require_destination(output, sparing=[model_path, *model.network.file.data_files, *data])
     if labels:
         model.labels = labels
     if len(data) == 1 and not texts and data[0].suffix.lower() in (".npy", ".npz"):

@@ -118,6 +118,10 @@ class ModelFile(ABC):
         """The files beside the model that hold some of its tensors."""
         return set()
 
+    def require_trained(self) -> None:
+        """For callers that only use the weights: refuse made-up ones, if the file's trained ones were left unread."""
+        return
+
     def values_by_name(self, given: Mapping[str, Value]) -> dict[str, Value]:
         """Each value that the file names, producers first. `given` has the inputs, and may stand in for any others.
 

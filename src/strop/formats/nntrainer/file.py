@@ -150,6 +150,16 @@ class IniFile(ModelFile):
     def data_files(self) -> set[Path]:
         return {each.file.path for each in self._backbones.values()} | ({self._source} if self._source else set())
 
+    def require_trained(self) -> None:
+        """Many INI files share a `save_path` such as model.bin, so what lies there is not read unasked."""
+        for stored in filter(None, [self.training.output, self.path.with_suffix(".bin")]):
+            if self._source is None and stored.is_file():
+                raise StropError(
+                    f"{self.path} was opened with untrained weights, but {stored} may hold its trained ones.",
+                    remedy=f"Give --weights, or make one model of both: strop convert {self.path} --weights {stored} "
+                    "-o NEW.ini",
+                )
+
     def replace_head(
         self, classes: int, labels: list[str] | None, types: Sequence[TensorType], keep: bool = False
     ) -> None:

@@ -112,6 +112,7 @@ class Filter(TensorElement):
             return registered(model)
         threads = re.search(r"NumThreads:(\d+)", self.custom)
         file = open_file(path(model))
+        file.require_trained()
         beside_decoder = any(isinstance(each, MediaSource) for each in self.runner.elements)
         return load(file, threads=int(threads[1]) if threads else 1 if beside_decoder and _is_light(file) else None)
 
