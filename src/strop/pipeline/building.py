@@ -6,11 +6,11 @@ import graphlib
 import itertools
 import re
 
-from strop.errors import ShapeError, StropError, UnsupportedError, within
+from strop.errors import ShapeError, StropError, UnsupportedError, did_you_mean, within
 from strop.pipeline import elements as _registered  # noqa: F401 - importing them fills KINDS
 from strop.pipeline.caps import BYTES, TENSORS, Caps
 from strop.pipeline.description import Node, parse
-from strop.pipeline.element import KINDS, Element, Link, Mismatch, suggestion
+from strop.pipeline.element import KINDS, Element, Link, Mismatch
 from strop.pipeline.runner import Runner
 
 _DISPLAYS = ("autovideosink", "ximagesink", "xvimagesink", "glimagesink", "waylandsink", "kmssink", "fpsdisplaysink")
@@ -49,7 +49,7 @@ def _create(node: Node, runner: Runner) -> Element:
         remedy = "Write a video with 'filesink location=out.mp4', or take the frames from an appsink."
         raise UnsupportedError(f"Strop has no display, so there is no {node.kind}.", remedy=remedy)
     if node.kind not in KINDS:
-        remedy = suggestion(node.kind, KINDS) or f"The elements are {', '.join(sorted(KINDS))}."
+        remedy = did_you_mean(node.kind, KINDS, 0.75) or f"The elements are {', '.join(sorted(KINDS))}."
         raise StropError(f"There is no element {node.kind!r}.", remedy=remedy)
     with within(node.name):
         return KINDS[node.kind](node.kind, node.name, runner, node.properties)

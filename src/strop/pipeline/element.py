@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import threading
 from collections.abc import Callable, Generator, Mapping
 from contextlib import closing
@@ -11,7 +10,7 @@ from functools import cached_property
 from time import perf_counter_ns
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar
 
-from strop.errors import ShapeError, StropError, within
+from strop.errors import ShapeError, StropError, did_you_mean, within
 from strop.pipeline.caps import ANY, BYTES, TENSORS, Allowed, Caps
 from strop.pipeline.frame import Frame
 from strop.pipeline.mailbox import Mailbox
@@ -126,7 +125,9 @@ class Element:
     def _property(self, key: str) -> tuple[str, Property]:
         if (found := self._properties.get(key.replace("_", "-"))) is None:
             known = f"It has {', '.join(['name', *self._properties])}."
-            raise StropError(f"There is no property {key!r}.", remedy=suggestion(key, self._properties) or known)
+            raise StropError(
+                f"There is no property {key!r}.", remedy=did_you_mean(key, self._properties, 0.75) or known
+            )
         return found
 
     def open(self) -> None:
@@ -308,7 +309,3 @@ def static(caps: Caps, pad: int | None = None) -> TensorsInfo:
 def require_tensors(caps: Caps, positions: list[int]) -> None:
     if caps.tensors is not None and max(positions, default=-1) >= len(caps.tensors):
         raise Mismatch(f"at least {max(positions) + 1} tensors")
-
-
-def suggestion(word: str, known: Mapping[str, object]) -> str:
-    return "".join(f"Did you mean {each}?" for each in difflib.get_close_matches(word, known, 1, 0.75))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import gc
 import itertools
 import os
@@ -12,14 +11,14 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any, TypeAlias
 
-from strop.errors import StropError
+from strop.errors import StropError, did_you_mean
 from strop.formats.base import ModelFile
 from strop.runtime.model import Model, load
-from strop.runtime.settings import require_count
 from strop.serving.errors import ServingError, Status
 from strop.serving.limits import Limits
 from strop.serving.runner import Runner, Workers
 from strop.serving.served import Endpoint, ServedModel
+from strop.system.settings import require_count
 
 Source: TypeAlias = str | os.PathLike[str] | ModelFile | Model | Endpoint
 
@@ -55,8 +54,7 @@ class Registry:
         try:
             return self._models[name]
         except KeyError:
-            near = difflib.get_close_matches(name[:255], self.names(), 1, 0.5)
-            remedy = f"Did you mean {near[0]!r}?" if near else ""
+            remedy = did_you_mean(name[:255], self.names(), 0.5)
             raise ServingError(f"There is no model {name!r}.", Status.NOT_FOUND, remedy=remedy) from None
 
     def get(self, name: str, version: str = "") -> Endpoint:
