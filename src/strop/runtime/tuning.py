@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import json
+import math
 import os
 import platform
-import statistics
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -35,8 +36,8 @@ from strop.runtime.mixed import MixedBackend, is_loop_over_pieces, node_label
 T = TypeVar("T")
 
 _FORMAT = 1  # of what is remembered
-_ROUNDS, _BURST_SECONDS, _BUDGET_SECONDS = 9, 0.01, 3
-_WARMING_CALLS = 32
+_ROUNDS, _BUDGET_SECONDS = 7, 3
+_BURST_CALLS, _SHORTEST_BURST, _LONGEST_BURST = 32, 0.005, 0.3
 _MARGIN = 1.03  # by which a later choice must beat an earlier one
 _HOPELESS = 3  # times slower than the best
 _PROBE_BYTES = 1 << 20
@@ -175,27 +176,23 @@ def _cache() -> KernelCache:
 
 
 def _race(calls: Mapping[T, Callable[[], object]]) -> dict[T, float]:
-    """Each one's best median over interleaved bursts, since other work only ever adds time. The hopeless drop out."""
-    for call in calls.values():  # a backend may take some calls to find its stride, as `cpu` does its team
-        began = time.perf_counter()
-        for _ in range(_WARMING_CALLS):
-            if time.perf_counter() - began < _BUDGET_SECONDS / 10:
-                call()
-    times: dict[T, list[float]] = {key: [] for key in calls}
-    began = time.perf_counter()
+    """Each one's quickest call over interleaved bursts, without the hopeless. Other work only ever adds time.
+
+    On a busy machine a team of threads can stall for dozens of calls, so a burst is many calls unless they are long.
+    """
+    best, began = dict.fromkeys(calls, math.inf), time.perf_counter()
     for turn in range(_ROUNDS):
-        for key, own in times.items():
-            burst, start = list[float](), time.perf_counter()
-            while len(burst) < 2 or time.perf_counter() - start < _BURST_SECONDS:
+        for key, call in calls.items():
+            start = time.perf_counter()
+            for count in itertools.count(1):
                 before = time.perf_counter()
-                calls[key]()
-                burst.append(time.perf_counter() - before)
-            own.append(statistics.median(burst[1:]))  # the first finds the caches as another left them
-        best = min(map(min, times.values()))
-        times = {key: own for key, own in times.items() if turn < 2 or min(own) <= _HOPELESS * best}
-        if len(times) == 1 or (turn >= 2 and time.perf_counter() - began > _BUDGET_SECONDS):
+                call()
+                best[key] = min(best[key], (now := time.perf_counter()) - before)
+                if now - start > (_SHORTEST_BURST if count >= _BURST_CALLS else _LONGEST_BURST):
+                    break
+        if turn and time.perf_counter() - began > _BUDGET_SECONDS:
             break
-    return {key: min(own) for key, own in times.items()}
+    return {key: seconds for key, seconds in best.items() if seconds <= _HOPELESS * min(best.values())}
 
 
 def _winner(seconds: Mapping[T, float]) -> T:
