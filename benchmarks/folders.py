@@ -58,7 +58,10 @@ def compare(workload: Workload, photos: Path) -> bool:
     for train, epochs, most in RUNS:
         script = [workload.path(".pt"), photos, workload.sample[-1], epochs, train, photos.with_name("tuned.pt")]
         theirs, their_cpu, _ = run("benchmarks.folder_pytorch", *script)
-        print(f"{workload.name}, {epochs} epochs of {train}: PyTorch {theirs:.1f} s ({their_cpu:.1f} s of CPU)", flush=True)
+        print(
+            f"{workload.name}, {epochs} epochs of {train}: PyTorch {theirs:.1f} s ({their_cpu:.1f} s of CPU)",
+            flush=True,
+        )
         for state in ("cold", "warm"):
             ours, cpu, _ = strop_train(workload, photos, train, epochs, photos.with_name(f"{workload.name}-{train}"))
             met &= ours <= most * theirs
