@@ -8,7 +8,7 @@ import numpy as np
 
 from strop.data.examples import Column
 from strop.data.loader import Batch
-from strop.errors import StropError
+from strop.errors import ShapeError, StropError, within
 from strop.graph.core import trace
 from strop.graph.types import Array, type_of
 from strop.runtime.cache import building
@@ -18,6 +18,26 @@ from strop.training.step import Problem
 Namer = Callable[[int], str]
 
 
+def operands(learner: Learner, batch: Batch, name: Namer) -> list[Array]:
+    """The batch as a program takes it. If an input's type cannot hold a value, the error names its sample."""
+    try:
+        return learner.arrays(batch.inputs, batch.targets)
+    except ShapeError:
+        inputs = learner.network.inputs
+        with building:
+            found = learner.network.sample_axes([each.shape for each in batch.inputs])
+        for at, row in enumerate(batch.rows if len(batch.rows) else range(found.samples)):
+            pairs = zip(batch.inputs, found.axes, strict=True)
+            with within(_capitalised(name(int(row)))):
+                inputs.conform([x if axis is None else x.take([at], axis) for x, axis in pairs])
+        raise
+
+
+def _capitalised(sample: str) -> str:
+    """A file's name stays as it is."""
+    return re.sub(r"^(sample|line) ", lambda word: word[0].title(), sample)
+
+
 def require_sound(batch: Batch, problem: Problem, inputs: Sequence[str], name: Namer, finite: bool = False) -> None:
     """Refuse NaN anywhere and labels out of range. Unless `finite`, inputs may hold infinities, as masks do."""
 
@@ -25,8 +45,8 @@ def require_sound(batch: Batch, problem: Problem, inputs: Sequence[str], name: N
         if wrong.any():
             place = np.unravel_index(wrong.argmax(), wrong.shape)
             who = "Every sample" if column.axis is None else name(int(batch.rows[place[column.axis]]))
-            who = re.sub(r"^(sample|line) ", lambda word: word[0].title(), who)
-            raise StropError(f"{who} has {fault.replace('{}', str(column.array[place]), 1)}.", remedy=remedy)
+            what = fault.replace("{}", str(column.array[place]), 1)
+            raise StropError(f"{_capitalised(who)} has {what}.", remedy=remedy)
 
     for column in map(Column, inputs, batch.inputs, problem.batch.input_axes):
         if column.array.dtype.kind == "f":

@@ -23,7 +23,7 @@ from strop.runtime.settings import require_amount, require_count
 from strop.runtime.tensors import as_numbers, in_order
 from strop.training import classes, fitting, intake, optimizers, recipe
 from strop.training.budget import parse_budget
-from strop.training.faults import refuse
+from strop.training.faults import operands, refuse
 from strop.training.features import Feed
 from strop.training.fitting import Callback, History, Listener
 from strop.training.learner import Delegate, Learner
@@ -34,6 +34,8 @@ from strop.training.schedules import Schedule, find_schedule
 from strop.training.selection import Selection
 from strop.training.step import OptimizerState
 from strop.training.treatments import remaining
+
+_UNNUMBERED = np.arange(0)  # the rows of a batch that is part of no data set
 
 
 class Trainer:
@@ -86,11 +88,16 @@ class Trainer:
         frozen = declared.frozen if train is None else ()
         self._selection = Selection(declared.train if train is None else train, model.weights, frozen)
         self._input_names = model.inputs.names
-        self.targets = Objective(loss, model.outputs.names).names  # the outputs that have a loss
+        Objective(loss, model.outputs.names)  # a fault in `loss` is found now
         self.train = train
         self.delegate: Delegate | None = None
         self._learner: Learner | None = None
         self._totals: list[float] = []
+
+    @property
+    def targets(self) -> Sequence[str]:
+        """The outputs that have a loss. A new head may rename them."""
+        return Objective(self._loss, self.model.outputs.names).names
 
     @property
     def learning_rate(self) -> float:
@@ -118,14 +125,16 @@ class Trainer:
     def step(self, x: Any, y: Any) -> float:
         """Update the model from one batch, and return the batch's mean loss before the update."""
         learner, rate = self.learner, self._learning_rate
-        inputs, targets = in_order(x, self._input_names, "inputs"), in_order(y, self.targets, "targets for")
+        names = learner.objective.names
+        inputs, targets = in_order(x, self._input_names, "inputs"), in_order(y, names, "targets for")
         if self.schedule:
             rate *= require_amount("A schedule's factor", self.schedule(learner.state.steps, None))
-        self._totals = learner.run(learner.arrays(inputs, targets), rate)
+        given = list(map(as_numbers, inputs, self._input_names)), list(map(as_numbers, targets, names))
+        batch = Batch(*given, _UNNUMBERED)
+        self._totals = learner.run(operands(learner, batch, "sample {}".format), rate)
         loss = self._totals[0]
         if not math.isfinite(loss):
-            given = list(map(as_numbers, inputs, self._input_names)), list(map(as_numbers, targets, self.targets))
-            refuse(learner, Batch(*given, np.arange(0)), "sample {}".format, training=True)
+            refuse(learner, batch, "sample {}".format, training=True)
         return loss
 
     @property

@@ -16,11 +16,13 @@ from strop.formats.common.halves import is_half, widen_array
 from strop.formats.head import find_head
 from strop.formats.onnx.blocks import Block, Build
 from strop.formats.onnx.edges import Edge
+from strop.formats.onnx.encoders import add_head, is_bare_encoder
 from strop.formats.onnx.external import ExternalData, is_external
 from strop.formats.onnx.importer import parse
 from strop.formats.onnx.normalization import read_normalization
 from strop.formats.onnx.protos import label_of, leave_training_mode, read_model, stored_tensors
 from strop.formats.onnx.quantized import QuantizedTensors, is_quantized
+from strop.formats.onnx.streaming import write_model
 from strop.formats.onnx.surgery import resize_head
 from strop.formats.onnx.tensors import decode, dtype_of, encode, fill, hollow
 from strop.formats.onnx.weights import find_copies, find_numbers, find_settings, may_be_weight, untie, with_copies
@@ -146,8 +148,13 @@ class OnnxFile(ModelFile):
     ) -> None:
         with within(f"Cannot replace the head of {self.path}"):
             graph, values = self._contents.for_training().build(types)
-            head = find_head(graph)
             model = ModelProto.FromString(self._contents.skeleton)
+            if is_bare_encoder(model) and not keep:
+                add_head(model, graph.outputs[0].shape[-1], classes)
+                write_annotations(model, labels, self.preprocessing)
+                self._adopt(model, self._take_apart(model, self._contents.current().stored))
+                return
+            head = find_head(graph)
             rewritten = resize_head(model, head, classes, values, keep)
             current = self._contents.current()
             if current.quantized:
@@ -169,14 +176,15 @@ class OnnxFile(ModelFile):
         untie(model, {name for name, source in copies if read(name).tobytes() != read(source).tobytes()})
         tensors = stored_tensors(model.graph)
         outside = {name: tensor for name, tensor in tensors.items() if is_external(tensor)}
+        streamed = set() if outside else {each.name for each in model.graph.initializer if each.HasField("raw_data")}
         for name, tensor in tensors.items():
-            if name not in outside:
+            if name not in outside and name not in streamed:
                 fill(tensor, read(name))
         if outside:
             self._external.save(model, ((each, encode(each, read(name))) for name, each in outside.items()), path)
         else:
             with atomic_write(path) as file:
-                file.write(model.SerializeToString())
+                write_model(file, model, streamed, read)
 
 
 def _read_entry(model: ModelProto, key: str) -> str | None:
