@@ -124,3 +124,9 @@ def test_the_demo_repairs_its_model():
     assert result["accuracy_after"] > 0.75
     assert judge("repaired.onnx", normal(1, 1, 28, 28))[0].sum() == pytest.approx(1)
     assert demo.MODEL.stat().st_size + demo.PICTURES.stat().st_size < 2_000_000
+
+
+@pytest.mark.parametrize("option", [("--place", "Gemm=nowhere"), ("--executor", "nowhere")])
+def test_eval_passes_on_where_the_nodes_run(tmp_path, option):
+    result = CliRunner().invoke(main, ["eval", str(classifier(tmp_path)), "data.npz", *option])
+    assert "nowhere" in result.stderr

@@ -10,6 +10,8 @@ from ini_models import drawn, ini_text, load, weights_of
 import strop
 from strop.cli import main
 from strop.formats.nntrainer import syntax
+from strop.pipeline import Pipeline
+from strop.serving import Registry
 
 IN, FC = "in input input_shape=1:1:4", "fc fully_connected unit=2"
 CLEAN = """[Model]
@@ -187,3 +189,38 @@ def test_strop_train_needs_only_the_file(tmp_path, data):
     model = strop.load(path, weights=tmp_path / "net.bin")
     assert abs(model(x[:, None, None])[:, 0, 0] - x[:, :2]).mean() < 0.1
     assert "already exists" in CliRunner().invoke(main, ["train", str(path)]).output
+
+
+@pytest.mark.parametrize(("keys", "stored"), [("loss=mse", "net.bin"), ("loss=mse save_path=model.bin", "model.bin")])
+def test_trained_weights_are_neither_ignored_nor_overwritten(tmp_path, monkeypatch, keys, stored):
+    monkeypatch.chdir(tmp_path)
+    load(tmp_path, IN, FC, model=keys).save(stored)
+    original = (tmp_path / stored).read_bytes()
+    np.save("x.npy", np.ones((1, 1, 1, 4), np.float32))
+    for command in ("run net.ini x.npy", "eval net.ini x.npy", "convert net.ini -o net.onnx"):
+        assert f"{stored} may hold its trained ones" in CliRunner().invoke(main, command).output
+    with pytest.raises(strop.StropError, match="untrained weights"):
+        Pipeline("appsrc ! tensor_filter model=net.ini ! fakesink")
+    with pytest.raises(strop.StropError, match="untrained weights"):
+        Registry().register("net", "net.ini")
+    for command in ("run net.ini x.npy -o", "convert net.ini -o", "train net.ini x.npy -o new.bin --report"):
+        assert "overwrite an input" in CliRunner().invoke(main, f"{command} {stored} --weights {stored}").output
+    assert (tmp_path / stored).read_bytes() == original
+
+
+def test_commands_write_the_best_weights_and_read_raw_data(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "net.ini").write_text(ini_text(IN, FC, model="loss=mse batch_size=8 save_best_path=best.bin"))
+    np.random.default_rng(0).normal(size=(40, 6)).astype("<f4").tofile("data.dat")
+
+    def run(*words):
+        return CliRunner().invoke(main, [*words, "--backend", "reference"], catch_exceptions=False)
+
+    assert run("train", "net.ini", "data.dat", "-o", "elsewhere.bin").exit_code == 0
+    assert run("train", "net.ini", "data.dat", "--validation", "0").exit_code == 0
+    assert not (tmp_path / "best.bin").exists()
+    assert run("train", "net.ini", "data.dat", "--overwrite").exit_code == 0
+    assert (tmp_path / "best.bin").read_bytes() == (tmp_path / "net.bin").read_bytes()
+    assert "--weights" in run("eval", "net.ini", "data.dat").stderr
+    tuned = run("eval", "net.ini", "data.dat", "--weights", "best.bin")
+    assert "loss" in tuned.stdout

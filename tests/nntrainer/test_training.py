@@ -161,3 +161,13 @@ def test_an_index_outside_the_table_is_refused(tmp_path):
 def test_schedules(kind, rates):
     found = SchedulerSpec(kind, {"max_learning_rate": "5", "min_learning_rate": "1", "decay_steps": "2"}).rates()
     assert [found.usual * found(step, None) for step in range(4)] == pytest.approx(rates)
+
+
+def test_the_seed_of_fit_decides_the_dropout_masks(tmp_path):
+    def run(seed):
+        model = load(tmp_path, "in input input_shape=1:1:64", "drop dropout dropout_rate=0.5", FC)
+        strop.Trainer(model).fit((np.ones((1, 1, 1, 64)), np.ones((1, 1, 1, 2))), 2, seed=seed)  # nothing to shuffle
+        return model.weights["fc:weight"]
+
+    np.testing.assert_array_equal(run(1), run(1))
+    assert not np.array_equal(run(0), run(1))

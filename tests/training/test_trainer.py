@@ -218,3 +218,13 @@ def test_data_from_files(tmp_path):
         write_it()
         with pytest.raises(strop.StropError, match=f"data.npz.*{message}"):
             trainer.evaluate(path)
+
+
+@pytest.mark.parametrize(("layers", "pace"), [(4, 1), (20, recipe.LEAST_PACE)])
+def test_a_short_run_moves_a_deep_model_gently(tmp_path, layers, pace):
+    nodes = "\n".join(f"x{at + 1} = MatMul(x{at}, w{at})" for at in range(layers))
+    weight = np.full((2, 2), 0.5, np.float32)
+    graph = f"(float[n, 2] x0) => (float[n, 2] x{layers}) {{ {nodes} }}"
+    model = strop.load(write(tmp_path, graph, **{f"w{at}": weight for at in range(layers)}), backends=["reference"])
+    strop.Trainer(model, loss="mse").fit((np.ones((4, 2)), np.full((4, 2), 9.0)), epochs=1)
+    assert_allclose(model.weights["w0"] - weight, pace * recipe.schedule(0, 1) * recipe.RATE * weight, rtol=1e-2)

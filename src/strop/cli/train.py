@@ -14,7 +14,7 @@ from strop.errors import StropError
 from strop.system.destinations import require_destination
 
 OPTIMIZERS = {"sgd": "SGD", "adam": "Adam", "adamw": "AdamW"}
-LOADING = ("threads", "precision", "backends", "weights")
+LOADING = ("threads", "precision", "backends", "placement", "executor", "weights")
 TRAINING = ("loss", "train", "memory_budget", "clip_norm", "label_smoothing", "ignore_index")
 FITTING = ("epochs", "batch_size", "seed", "patience")
 TABLE = ("label", "columns", "window", "header", "encoding")
@@ -107,7 +107,12 @@ def train(model_path: Path, data: Path | None, output: Path | None, as_json: boo
     if output is not None:
         _require_destinations(model_path, data, output, settings)
     model = strop.load(model_path, **_given(settings, LOADING))
+    for written in filter(None, [settings["report"], None if settings["overwrite"] else output]):
+        require_destination(written, sparing=model.network.file.data_files)
+    best_output = None
     if output is None:
+        if best_output := model.network.file.training.best_output:
+            _require_destinations(model_path, data, best_output, settings)
         declared = model.network.file.training.output
         output = declared or model_path.with_suffix(".bin")
         if output.exists() and not (declared or settings["overwrite"]):
@@ -123,6 +128,7 @@ def train(model_path: Path, data: Path | None, output: Path | None, as_json: boo
         training=_given(settings, TRAINING) | _optimizer(settings),
         fitting=_given(settings, FITTING) | {"augment": Augment() if settings["augment"] else None},
         tell=_tell,
+        best_output=best_output,
         **{name: settings[name] for name in ("validation", "balance", "checkpoint", "restart", "report")},
     )
     usual = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
@@ -212,6 +218,7 @@ def evaluate(model_path: Path, data: Path, batch_size: int, as_json: bool, **set
     from strop.training import job
 
     trainer = strop.Trainer(strop.load(model_path, **_given(settings, LOADING)), **_given(settings, TRAINING))
+    trainer.model.network.file.require_trained()
     reading = job.Reading(settings["preprocessing"], settings["labels"], table=_given(settings, TABLE))
     with display.progress_bar(0, quiet=True) as progress:
         metrics = job.evaluate(trainer, data, reading, batch_size, _tell, progress)

@@ -60,7 +60,12 @@ class Live(NamedTuple):
     graph: Callable[[Sequence[TensorType]], Graph]
     updated: tuple[Variable, ...]
     labelled: tuple[int, ...]
-    step: Variable  # counts the steps, and so decides the keys
+    step: Variable  # the count of steps and the run's seed, which decide the keys
+
+    def reseed(self, seed: int) -> None:
+        pair = self.step.read()
+        pair[1] = seed % (1 << 32)
+        self.step.assign(pair)
 
 
 class TrainingDefaults(NamedTuple):
@@ -78,6 +83,7 @@ class TrainingDefaults(NamedTuple):
     frozen: Collection[Variable] = ()  # left out of `train`
     treatments: Mapping[Variable, Treatment] = MappingProxyType({})  # a penalty is part of its loss; the rest are not
     output: Path | None = None  # where `strop train` writes
+    best_output: Path | None = None  # where it also writes, if validation chose the weights
     learned: Learned | None = None  # its optimizer's state, if the file keeps that
 
 

@@ -6,6 +6,8 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from strop.compiler.pieces import Split
 from strop.errors import ShapeError
 from strop.formats.base import Live
@@ -55,9 +57,9 @@ class LiveBatch(Batch):
 
         step, shapes = self.live.step.value, [each.shape for each in self._whole.types[len(inputs) + 1 :]]
         labels = [_one_hot(extras[at], shape) for at, shape in zip(self.live.labelled, shapes, strict=True)]
-        keys = noise.sample_keys(step, self.first + self.samples)[self.first :]
+        keys = noise.sample_keys(step[:1] + noise.scramble(step[1:]), self.first + self.samples)[self.first :]
         results = self._whole.map(piece, [*inputs, keys, *labels], extras, split)
-        return results._replace(carried=[*results.carried, step + 1])
+        return results._replace(carried=[*results.carried, step + ops.constant(np.array([1, 0], noise.KEY))])
 
 
 def _one_hot(target: Value, shape: Sequence[int]) -> Value:

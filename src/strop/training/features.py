@@ -19,6 +19,7 @@ from strop.graph.core import Graph, Value, Variable, trace
 from strop.graph.types import Array
 from strop.runtime.batch import Batch, VectorizedBatch
 from strop.runtime.cache import building
+from strop.training.faults import operands
 from strop.training.learner import Learner
 
 # A trunk with less of the model's arithmetic than this is not worth the disk.
@@ -82,7 +83,7 @@ class Trunk:
         spools = [Spool() for _ in (*self._trunk.graph.outputs, *self._learner.objective.terms)]
         with closing(replace(loader, batch_size=self._size, shuffle=False).batches()) as batches:
             for batch in batches:
-                arrays, count = self._learner.arrays(batch.inputs, batch.targets), len(batch.rows)
+                arrays, count = operands(self._learner, batch, loader.producer.name), len(batch.rows)
                 if [each.shape[1:] for each in arrays] != self._shapes:
                     return Feed(loader)
                 # A short batch is filled up, which costs less than compiling for it.

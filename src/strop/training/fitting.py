@@ -16,7 +16,7 @@ from strop.runtime.settings import require_amount
 from strop.system.signals import deferred_signals
 from strop.training import recipe
 from strop.training.checkpoints import Checkpoint, Position
-from strop.training.faults import refuse
+from strop.training.faults import operands, refuse
 from strop.training.features import Feed, Trunk
 from strop.training.learner import Learner
 from strop.training.objective import Metrics
@@ -50,11 +50,12 @@ def sweep(
     learner: Learner, feed: Feed, batches: Iterable[Batch], at: Position, rate: Callable[[], float] | None = None
 ) -> Iterator[None]:
     """Add each batch to `at`, and yield after it. With a `rate`, each is a training step."""
+    name = feed.samples.producer.name
     for batch in batches:
-        arrays = [*batch.inputs, *batch.targets] if feed.tail else learner.arrays(batch.inputs, batch.targets)
+        arrays = [*batch.inputs, *batch.targets] if feed.tail else operands(learner, batch, name)
         totals = learner.run(arrays, rate() if rate else None, feed.tail)
         if not math.isfinite(totals[0]):
-            refuse(learner, feed.original(batch), feed.samples.producer.name, training=rate is not None)
+            refuse(learner, feed.original(batch), name, training=rate is not None)
         at.totals = [a + b for a, b in itertools.zip_longest(at.totals, totals, fillvalue=0)]
         at.batches, at.samples, at.steps = at.batches + 1, at.samples + len(batch.rows), at.steps + 1
         yield
@@ -117,7 +118,9 @@ class Run:
         return history
 
     def _begin(self, first: Batch) -> None:
-        self.learner.prepare(self.learner.arrays(first.inputs, first.targets))
+        self.learner.prepare(operands(self.learner, first, self.data.producer.name))
+        if live := self.learner.network.file.live:
+            live.reseed(self.data.seed)
         self._at, self._checkpoint = Position(), None
         self._best: Snapshot | None = None
         if self.folder:
@@ -147,6 +150,10 @@ class Run:
             at.best, self._best = len(at.history), self._snapshot()
         if self.learner.own_recipe and not self.learner.state.steps:
             self._prepare_head(probes)
+            plan = self.learner.plan
+            if plan and not plan.adapters and at.epoch_steps and self.trainer.schedule is recipe.schedule:
+                body = [each for each in plan.trained if each not in plan.head]
+                recipe.pace(self.learner.state.strides, body, at.epoch_steps * self.epochs)
         while not self._is_over():
             # If the program handles a signal and returns, the run goes on.
             with deferred_signals() if self._checkpoint else nullcontext(self._signals) as self._signals:

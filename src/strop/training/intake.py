@@ -21,7 +21,7 @@ from strop.runtime.cache import building
 from strop.runtime.model import Model
 from strop.runtime.preprocessing import declaration
 from strop.runtime.tensors import as_numbers, in_order
-from strop.training.faults import require_sound
+from strop.training.faults import operands, require_sound
 from strop.training.learner import Learner, as_target
 from strop.training.step import Problem, target_axis
 
@@ -46,6 +46,8 @@ def open_loader(
         return data
     inputs: Mapping[str, Dim] = {each.name: each.shape[1:] for each in model.inputs}
     labels: Mapping[str, Dim] = dict.fromkeys(targets)
+    if isinstance(data, str | os.PathLike) and _is_raw(Path(data), model):
+        data = Records(Path(data))
     if isinstance(data, str | os.PathLike):
         declared = declaration(model.network)
         with reading(data) if Path(data).suffix.lower() in (".npy", ".npz") else nullcontext():
@@ -72,6 +74,11 @@ def open_loader(
     return Loader(producer, inputs, labels)
 
 
+def _is_raw(path: Path, model: Model) -> bool:
+    """NNTrainer's data files do not say what they hold, so only its own models read them."""
+    return model.network.file.path.suffix.lower() == ".ini" and path.suffix.lower() in (".dat", ".raw")
+
+
 def _axes(
     model: Model, x: Sequence[Array], y: Sequence[Array], targets: Sequence[str]
 ) -> tuple[Sequence[int | None], Sequence[int]]:
@@ -94,13 +101,14 @@ def check(learner: Learner, loader: Loader) -> None:
         return
     first = loader.take(loader.order()[: loader.batch_size])
     network, names = learner.network.scoring, learner.objective.names
+    arrays = operands(learner, first, loader.producer.name)
     with building:
-        batch = network.batch([each.shape for each in network.inputs.conform(first.inputs)])
+        batch = network.batch([each.shape for each in first.inputs])
         if any(term.loss is None for term in learner.objective.terms):  # one batch may look like another kind of data
             rows = spread(examples.count, TARGETS_JUDGED)
             many = [as_target(each.take(rows), name) for each, name in zip(examples.targets, names, strict=True)]
             Problem(batch, learner.objective, many, learner.network.backend, len(rows))
-        problem = learner.problem(learner.arrays(first.inputs, first.targets), network)
+        problem = learner.problem(arrays, network)
     size = sum(each.nbytes for each in (*first.inputs, *first.targets)) / len(first.rows)
     at_once = max(1, int(BYTES_CHECKED_AT_ONCE / size))
     with closing(replace(loader, batch_size=at_once, shuffle=False, augment=None).batches()) as batches:

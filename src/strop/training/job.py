@@ -76,6 +76,7 @@ class Job:
     restart: bool
     report: Path | None
     tell: Tell
+    best_output: Path | None = None  # an INI file's `save_best_path`
 
     @property
     def folder(self) -> Path:
@@ -102,6 +103,8 @@ class Job:
             }
             history = trainer.fit(data, validation=held_back, **keywords, **self.fitting)
             model.save(self.output)
+            if self.best_output and held_back:
+                model.save(self.best_output)
             if self.checkpoint is None:
                 self._discard_checkpoint()
         finally:

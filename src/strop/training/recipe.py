@@ -30,6 +30,8 @@ BIAS, ALL_ZERO = 0.5, 0.03
 NEW_HEAD = 8  # over the root of its number of inputs
 # Transformers are tuned at rates about this much lower than other models.
 ATTENTION = 0.1
+# A short run warms up too fast for a deep model: the moves of its layers add up, and its ReLUs die for good.
+DEEP, LEAST_PACE = 16, 0.1
 # How many samples a head is judged by, and a loss that only overconfidence explains.
 PROBE_SAMPLES, WILD_LOSS = 64, 4
 
@@ -86,6 +88,14 @@ def _has_attention(graph: Graph) -> bool:
         isinstance(node.primitive, MatMul) and varying.issuperset(node.inputs) and node.outputs[0] in weighted
         for node in graph.nodes
     )
+
+
+def pace(strides: dict[Variable, Variable], body: Sequence[Variable], steps: int) -> None:
+    """Shorten the steps of a deep `body` if the warm-up of this run has fewer of them than it has layers."""
+    if (layers := sum(sum(n > 1 for n in each.value.shape) > 1 for each in body)) > DEEP:
+        factor = np.clip(DECAY.warmup * steps / layers, LEAST_PACE, 1)
+        for each in body:
+            strides[each].assign(strides[each].evaluate() * factor)
 
 
 def prepare_head(

@@ -13,6 +13,7 @@ from strop.data import Loader
 from strop.data.producer import spread
 from strop.graph.types import Array
 from strop.runtime.cache import Cache
+from strop.training.faults import operands
 from strop.training.learner import Learner
 
 MOST_SAMPLES = 2000
@@ -40,7 +41,7 @@ def answers(learner: Learner, loader: Loader) -> Answers:
     parts = []
     rows = loader.order()
     for batch in replace(loader, rows=rows[spread(len(rows), MOST_SAMPLES)]).batches():
-        arrays = learner.arrays(batch.inputs, batch.targets)
+        arrays = operands(learner, batch, loader.producer.name)
         losses, *classified = programs.get(tuple(each.shape for each in arrays), compiled, arrays)(*arrays)
         parts.append([batch.rows, losses, *(_classes(batch.targets[0], *classified) if classified else ())])
     return Answers(*map(np.concatenate, zip(*parts, strict=True)))

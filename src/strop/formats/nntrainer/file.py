@@ -77,7 +77,7 @@ class IniFile(ModelFile):
                 lambda types: assembly.training_graph(types[0].shape[0]),
                 tuple(trace.updates),
                 tuple(list(self._losses).index(name) for name in trace.labels if name in self._losses),
-                Variable("random/step", np.zeros(1, noise.KEY)),
+                Variable("random/step", np.zeros(2, noise.KEY)),
             )
         self.declare(Learned())
 
@@ -102,7 +102,7 @@ class IniFile(ModelFile):
     def _read(self, path: Path) -> None:
         learned, was_adam = binary.read_weights(path, self.entries)
         if self.live:
-            self.live.step.assign(np.array(learned.steps))
+            self.live.step.assign(np.array([learned.steps, 0]))
         # Adam's corrections go by the step, and are wrong for moments that start from zero.
         is_sgd = self.description.optimizer is not None and self.description.optimizer.type == "sgd"
         if (self._is_adam and learned.stored) or (is_sgd and not was_adam):
@@ -129,6 +129,7 @@ class IniFile(ModelFile):
             batch_size=keys.batch_size,
             schedule=schedule,
             output=None if keys.save_path is None else Path(keys.save_path),
+            best_output=None if keys.save_best_path is None else Path(keys.save_best_path),
             data=self._data if "train" in description.data else None,
             frozen=frozen,
             treatments=treatments,
