@@ -226,3 +226,19 @@ def test_a_demuxers_video_pad_has_its_usual_name():
     out = play("""filesrc location=a.mp4 ! qtdemux name=d  d.video_0 ! queue ! h264parse config-interval=-1
         ! avdec_h264 ! videoconvert ! tensor_converter ! tensor_sink name=out""")["out"]
     assert len(out) == 3
+
+
+@pytest.mark.parametrize(
+    "route", ["tee name=u ! filesink location=u.png  u. ! queue", "video/x-raw,format=RGBA", "videorate"]
+)
+def test_an_overlay_has_the_videos_size_by_any_route(route):
+    (frame,) = play(
+        f"""appsrc name=a ! other/tensors,dimensions=2:2:2:1,types=float32 ! tensor_decoder mode=image_segment
+            option1=tflite-deeplab ! {route} ! mix.sink_1
+        videotestsrc num-buffers=1 pattern=black ! video/x-raw,width=900,height=600 ! mix.sink_0
+        compositor name=mix ! appsink name=out""",
+        a=[np.tile(np.float32([0, 1]), (1, 2, 2, 1))],
+    )["out"]
+    assert frame[0][0, 0].any() and (frame[0] == frame[0][0, 0]).all()
+    assert {each.name for each in Path().iterdir()} == ({"u.png"} if "tee" in route else set())
+    assert "tee" not in route or Image.open("u.png").size == (900, 600)

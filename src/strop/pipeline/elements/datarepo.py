@@ -163,7 +163,7 @@ class DataSink(Writer):
             raise StropError("location and json must be two files.")
         info = static(caps) if caps.media == TENSORS else TensorsInfo([formats.array_info(caps)])
         self._notes = {"gst_caps": caps.as_text(), "sample_size": sum(info.sizes)}
-        self._draft, self._count = Draft(self.location), 0
+        self._draft, self._count = self._draft or Draft(self.location), 0
         return caps
 
     def receive(self, frame: Frame, pad: int) -> None:

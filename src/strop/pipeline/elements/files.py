@@ -101,7 +101,8 @@ class FileSink(Writer):
         return Allowed.of(media=VIDEO if suffix in MOVIES else AUDIO if suffix in SOUNDS else None)
 
     def configure(self, caps: Caps) -> Caps:
-        self._caps, self._suffix, self._draft = caps, self.location.suffix.lower(), Draft(self.location)
+        self._caps, self._suffix = caps, self.location.suffix.lower()
+        self._draft = self._draft or Draft(self.location)  # a compositor may configure it again
         if not self.wish(0).admits(caps):
             wanted = self.wish(0).pick("media")
             raise Mismatch(f"{wanted} for {self.location}", remedy=formats.converter_for(caps) * (caps.media == wanted))

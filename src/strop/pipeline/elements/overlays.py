@@ -13,7 +13,7 @@ from strop.graph.types import Array
 from strop.pipeline import formats
 from strop.pipeline.caps import TEXT, VIDEO, Allowed, Caps
 from strop.pipeline.decoders.base import Canvas
-from strop.pipeline.element import Link, Mismatch, element
+from strop.pipeline.element import Element, Link, Mismatch, element
 from strop.pipeline.elements.decoder import Decode
 from strop.pipeline.elements.joins import Join
 from strop.pipeline.frame import Frame
@@ -67,19 +67,18 @@ def _is_planar(caps: Caps) -> bool:
 def _offer_canvas(link: Link, size: tuple[int, int]) -> None:
     """A decoder draws at the background's size, which was not known yet when it was first configured."""
     source = link.source
-    if isinstance(source, Decode) or source.kind in (
-        "queue",
-        "queue2",
-        "identity",
-        "valve",
-        "videoconvert",
-        "videoscale",
-    ):
-        if isinstance(source, Decode):
-            source.canvas = size
-        else:
-            _offer_canvas(source.inputs[0], size)
-        link.caps = source.configure(source.inputs[0].caps)
+    while not isinstance(source, Decode):
+        if len(source.inputs) != 1 or next(iter(source.inputs.values())).caps.media != VIDEO:
+            return
+        source = next(iter(source.inputs.values())).source
+    source.canvas = size
+    elements, changed = source.runner.elements, set[Element]()
+    for each in elements[: elements.index(link.target)]:  # a tee's other branches get the new size too
+        if each is source or any(before.source in changed for before in each.inputs.values()):
+            caps = each.configure(next(iter(each.inputs.values())).caps)
+            for pad, after in each.outputs.items():
+                after.caps = each.output_caps(caps, pad)
+            changed.add(each)
 
 
 @element("compositor", "videomixer")
