@@ -59,6 +59,7 @@ class Plan:
     steady: bool = False  # whether a call takes about as long as the one before, and never compiles
     input_axes: Sequence[int] = ()  # where the samples lie, if requests may be merged
     seconds: float = math.inf
+    least_seconds: float = math.inf  # under load, the others include waits for the interpreter
     total_seconds: float = 0.0
     merged: dict[int, Merged | None] = field(default_factory=dict)  # by how many; None if it is no help, or not ready
 
@@ -204,7 +205,7 @@ class Runner:
                 most = min(MERGED_SAMPLES // plan.samples, int(MERGED_SECONDS / plan.seconds))
                 alike = sum(1 for _ in takewhile(lambda job: job.plan is plan, islice(self._queue, most)))
                 wanted = 1 << max(alike.bit_length() - 1, 0)
-                may_pay = plan.seconds >= SHORTEST_MERGED and plan.total_seconds >= SERVED_BEFORE_MERGING
+                may_pay = plan.least_seconds >= SHORTEST_MERGED and plan.total_seconds >= SERVED_BEFORE_MERGING
                 if wanted > 1 and may_pay and wanted not in plan.merged and self._ration.share_left > 0.5:
                     plan.merged[wanted] = None
                     self._workers.compiler.submit(self._try_merging, plan, wanted, self._queue[0].arguments)
@@ -219,6 +220,7 @@ class Runner:
         seconds = time.perf_counter() - start
         if plan.steady:  # one slow run is usually the machine's doing, so the estimate rises gradually
             plan.seconds = min(seconds, plan.seconds * 1.5)
+            plan.least_seconds = min(seconds, plan.least_seconds)
             plan.total_seconds += seconds
         self._statistics.ran(1, plan.samples, seconds, waited)
         return results
