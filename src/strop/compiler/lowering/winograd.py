@@ -102,7 +102,7 @@ def product(primitive: Product, a: Value, b: Value, methods: Methods) -> Value |
     x = Packed()(padded(a, [(low, high + axis.excess) for (low, high), axis in zip(window.padding, axes, strict=True)]))
     if isinstance(primitive, Conv):
         weights = tiling.weights(b)
-        (y,) = _in_bands(lambda band: Results(stacked=[tiling.conv(*band, weights)]), [x], tiling.samples).stacked
+        (y,) = _in_bands(lambda band: Results(stacked=[tiling.conv(band[0], weights)]), [x], tiling.samples).stacked
         return y[:, *(slice(axis.length) for axis in axes)]
     y = Packed()(padded(b, [(0, axis.excess) for axis in axes]))
     (total,) = _in_bands(lambda band: Results(summed=[tiling.correlate(*band)]), [x, y], tiling.samples).summed
