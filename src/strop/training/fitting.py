@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple, Protocol, TypeAlias
 
 from strop.data import Batch, Loader
-from strop.runtime.settings import require_amount
+from strop.system.settings import require_amount
 from strop.system.signals import deferred_signals
 from strop.training import recipe
 from strop.training.checkpoints import Checkpoint, Position

@@ -10,17 +10,18 @@ from pathlib import Path
 from typing import Any
 
 from strop.data import Arrays, Loader, NumpyFile, RandomOneHot, RawFile, as_producer, open_data
-from strop.data.producer import spread
+from strop.data.producer import Producer, spread
 from strop.data.settings import Setting
 from strop.data.shapes import Dim
 from strop.data.storage import reading
 from strop.errors import within
 from strop.formats.base import Records
+from strop.formats.common.arrays import as_numbers
 from strop.graph.types import Array, replace_axis
 from strop.runtime.cache import building
 from strop.runtime.model import Model
 from strop.runtime.preprocessing import declaration
-from strop.runtime.tensors import as_numbers, in_order
+from strop.runtime.tensors import in_order
 from strop.training.faults import operands, require_sound
 from strop.training.learner import Learner, as_target
 from strop.training.step import Problem, target_axis
@@ -44,21 +45,8 @@ def open_loader(
     """
     if isinstance(data, Loader):
         return data
-    inputs: Mapping[str, Dim] = {each.name: each.shape[1:] for each in model.inputs}
+    producer, inputs = open_producer(model, data, preprocessing, remember=remember, **table)
     labels: Mapping[str, Dim] = dict.fromkeys(targets)
-    if isinstance(data, str | os.PathLike) and _is_raw(Path(data), model):
-        data = Records(Path(data))
-    if isinstance(data, str | os.PathLike):
-        declared = declaration(model.network)
-        with reading(data) if Path(data).suffix.lower() in (".npy", ".npz") else nullcontext():
-            opened = open_data(
-                data, model.inputs, model.labels, preprocessing=preprocessing, declared=declared, **table
-            )
-        producer, inputs = opened.producer, opened.input_dims
-        if remember and opened.description:
-            model.network.file.preprocessing = opened.description
-    else:
-        producer = RawFile(data.path) if isinstance(data, Records) else as_producer(data)
     if isinstance(producer, RawFile | RandomOneHot):  # they have no shapes of their own
         labels = {each.name: each.shape[1:] for name in targets for each in model.outputs if each.name == name}
     elif isinstance(producer, Arrays | NumpyFile) and (producer is not data or isinstance(data, Arrays)):
@@ -72,6 +60,27 @@ def open_loader(
             producer.x, producer.y = tuple(map(as_numbers, x, inputs)), tuple(map(as_numbers, y, targets))
             producer.input_axes, producer.label_axes = _axes(model, producer.x, producer.y, targets)
     return Loader(producer, inputs, labels)
+
+
+def open_producer(
+    model: Model, data: Any, preprocessing: Setting = None, *, remember: bool = False, **table: Any
+) -> tuple[Producer, Mapping[str, Dim]]:
+    """What reads `data`, and the shape that each input's samples should have."""
+    inputs: Mapping[str, Dim] = {each.name: each.shape[1:] for each in model.inputs}
+    if isinstance(data, str | os.PathLike) and _is_raw(Path(data), model):
+        data = Records(Path(data))
+    if isinstance(data, str | os.PathLike):
+        declared = declaration(model.network)
+        with reading(data) if Path(data).suffix.lower() in (".npy", ".npz") else nullcontext():
+            opened = open_data(
+                data, model.inputs, model.labels, preprocessing=preprocessing, declared=declared, **table
+            )
+        producer, inputs = opened.producer, opened.input_dims
+        if remember and opened.description:
+            model.network.file.preprocessing = opened.description
+    else:
+        producer = RawFile(data.path) if isinstance(data, Records) else as_producer(data)
+    return producer, inputs
 
 
 def _is_raw(path: Path, model: Model) -> bool:

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from strop.data import Arrays, Loader, NumpyFile, as_producer, open_data
+from strop.data import Arrays, Loader, NumpyFile
 from strop.data.settings import Setting
 from strop.data.shapes import Dims
 from strop.errors import StropError, UnsupportedError, within
@@ -20,12 +20,11 @@ from strop.formats.common.arrays import as_numbers
 from strop.formats.quantizing import FEWEST_ELEMENTS, Plan, Quantizer, plan_integers
 from strop.graph.types import FLOAT64, Array
 from strop.runtime.model import Model, load
-from strop.runtime.preprocessing import declaration
 from strop.runtime.tensors import in_order
 from strop.system.destinations import require_destination
 from strop.system.settings import require_count
 from strop.training.calibration import calibrate
-from strop.training.intake import open_loader
+from strop.training.intake import open_loader, open_producer
 from strop.training.trainer import Trainer
 
 SAMPLES = 512
@@ -114,14 +113,13 @@ class _Samples:
     @staticmethod
     def of(model: Model, data: Any, most: int, preprocessing: Setting) -> _Samples:
         names = model.inputs.names
-        dims: Dims = None
-        if isinstance(data, str | os.PathLike):
-            told = declaration(model.network)
-            producer, dims, *_ = open_data(data, model.inputs, model.labels, preprocessing=preprocessing, declared=told)
-        elif isinstance(data, Loader):
+        dims: Dims
+        if isinstance(data, Loader):
             producer, dims = data.producer, data.input_dims
+        elif isinstance(data, np.ndarray | Mapping):  # inputs alone
+            producer, dims = Arrays(data), None
         else:
-            producer = Arrays(data) if isinstance(data, np.ndarray | Mapping) else as_producer(data)
+            producer, dims = open_producer(model, data, preprocessing)
         declared = next((each.shape[0] for each in model.inputs if len(each.shape) > 1), None)
         # Arrays are in the model's layout, which may be time-major.
         if isinstance(producer, Arrays | NumpyFile) and not isinstance(data, Loader):
@@ -131,7 +129,6 @@ class _Samples:
             has_targets = y is not None and len(y) > 0
             loader, declared = Loader(Arrays(arrays, input_axes=found.axes), dict.fromkeys(names)), found.declared
         else:
-            dims = dims or {each.name: each.shape[1:] for each in model.inputs}
             loader = data if isinstance(data, Loader) else Loader(producer, dims)
             with closing(loader.batches()) as batches:
                 has_targets = bool(next(batches).targets)

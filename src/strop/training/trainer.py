@@ -18,9 +18,10 @@ from strop.data.classes import numbered
 from strop.data.text import IGNORED
 from strop.errors import StropError
 from strop.formats.base import TrainingDefaults
+from strop.formats.common.arrays import as_numbers
 from strop.runtime.model import Model
-from strop.runtime.settings import require_amount, require_count
-from strop.runtime.tensors import as_numbers, in_order
+from strop.runtime.tensors import in_order
+from strop.system.settings import require_amount, require_count
 from strop.training import classes, fitting, intake, optimizers, recipe
 from strop.training.budget import parse_budget
 from strop.training.faults import operands, refuse
