@@ -138,7 +138,8 @@ class OnnxFile(ModelFile):
 
     def node_labels(self) -> list[str]:
         model = ModelProto.FromString(self._contents.skeleton)
-        return [label_of(node) for holder in (model.graph, *model.functions) for node in holder.node]
+        bodies = [model.graph.node, *(each.node for each in model.functions)]
+        return [label_of(node) for body in bodies for node in body]
 
     def host_calls(self) -> list[str]:
         return list(dict.fromkeys(self._contents.main.host_calls()))
