@@ -284,7 +284,9 @@ class _Loops:
         tile, sums = self.open(place, schedule.lanes), dict(zip(keys, totals, strict=True))
         across = schedule.vector in self.reduced
         kept, reduced = tile.points(self.kept), tile.points(self.reduced)
-        pairs = [(a, b) for a in kept for b in reduced] if schedule.sliding else [(a, b) for b in reduced for a in kept]
+        pairs = [(a, b) for b in reduced for a in kept]
+        if schedule.sliding is not None:
+            pairs.sort(key=lambda pair: sum(tile.locate(schedule.sliding or 0, each)[0] for each in pair))
         tile.prefetch(self.nest.needs([self.nest.terms[at].arguments[0] for at in self.reductions]), kept[:1])
         for result, step in pairs:
             point = tuple(a + b for a, b in zip(result, step, strict=True))

@@ -26,7 +26,7 @@ class Schedule(NamedTuple):
     tile: tuple[int, ...]  # how many positions of each loop are unrolled together
     block: tuple[int, ...]  # how many make a task (kept loops) or one pass over partial sums (reduced loops)
     order: tuple[int, ...]  # the kept loops, outermost first
-    sliding: bool = False  # finish each point's window before the next, so that few loads stay in registers
+    sliding: int | None = None  # the operand that windows slide over; each load goes at once to every sum that needs it
     packs: int | None = None  # the operand that is copied into a contiguous panel before it is used
     paneled: int | None = None  # the operand that comes in panels: contiguous within a tile, whatever its stride
     ahead: tuple[tuple[int, int], ...] = ()  # operands to prefetch, each with the distance in elements
@@ -142,7 +142,7 @@ def streaming(nest: Nest, target: Target, threads: int) -> Schedule:
 
     vector = min(reversed(range(len(tile))), key=lambda loop: _cost_along(nest, loop, full))
     lanes = tile[vector] = lanes_for(nest.sizes[vector], full)
-    vectors, sliding = ceil_div(nest.sizes[vector], lanes), False
+    vectors, sliding = ceil_div(nest.sizes[vector], lanes), None
     reductions = len(nest.stages()[0])
     if not reductions:
         if (across := crossing_loop(nest, vector)) is not None:
@@ -152,7 +152,7 @@ def streaming(nest: Nest, target: Target, threads: int) -> Schedule:
     else:
         sliding = _unroll_windows(nest, vector, tile, target)
         totals = reductions * math.prod(tile[loop] for loop in kept if loop != vector)
-        tile[vector] *= _even_part(vectors, max(1, (4 if sliding or _heavy(nest) else 8) // totals))
+        tile[vector] *= _even_part(vectors, max(1, (4 if sliding is not None or _heavy(nest) else 8) // totals))
     order = [loop for loop in kept if loop != vector] + [vector] * (vector in kept)
     share_out(nest, order, tile, block, threads)
     # A long reduction would otherwise go through all of memory once for each vector of a row.
@@ -215,31 +215,45 @@ def _cost_along(nest: Nest, loop: int, full: int) -> float:
     return cost
 
 
-def _unroll_windows(nest: Nest, vector: int, tile: list[int], target: Target) -> bool:
+def _unroll_windows(nest: Nest, vector: int, tile: list[int], target: Target) -> int | None:
     """Unroll a window's taps together with the positions that it slides over, so that each load serves several."""
     limit = target.registers // 4 if not _heavy(nest) or factors(nest) else 2
     kept, reduced = ([loop for loop in nest.loops(reduced=flag) if loop != vector] for flag in (False, True))
     if math.prod(nest.sizes[loop] for loop in reduced) <= 9 and not factors(nest):
         for loop in reduced:
             tile[loop] = nest.sizes[loop]
-        return True
-    for a, b in itertools.product(reversed(kept), reversed(reduced)):
-        taps, positions = sorted((b, a), key=lambda loop: nest.sizes[loop])
-        steps = [(abs(access.strides[taps]), abs(access.strides[positions])) for access in nest.accesses]
-        if nest.sizes[taps] <= 11 and any(p and q and (q in (p, 2 * p) or p == 2 * q) for p, q in steps):
-            tile[taps] = nest.sizes[taps]
-            if nest.reduced[taps]:
-                tile[positions] = _even_part(nest.sizes[positions], limit)
-            else:
-                # A filter's gradient: keep the whole window's sums in registers, if they fit.
-                tile[positions] = _even_part(nest.sizes[positions], limit // 2)
-                rows = [
-                    loop for loop in kept if loop != taps and nest.sizes[loop] * tile[taps] <= target.registers // 2
-                ]
-                if rows:
-                    tile[rows[-1]] = nest.sizes[rows[-1]]
-            return nest.reduced[taps]
+        return 0
+    windows = _windows(nest, kept, reduced)
+    for taps, positions, operand in windows[:1]:
+        tile[taps] = nest.sizes[taps]
+        if nest.reduced[taps]:
+            tile[positions] = _even_part(nest.sizes[positions], limit)
+            # A second row of results shares most of its loads with the first, if all the filter fits in registers too.
+            for down, rows, _ in [
+                each for each in windows if nest.reduced[each[0]] and not {taps, positions} & {*each[:2]}
+            ][:1]:
+                if factors(nest) and 2 * tile[positions] + tile[taps] * nest.sizes[down] < target.registers - 4:
+                    tile[down], tile[rows] = nest.sizes[down], 2
+            return operand
+        # A filter's gradient: keep the whole window's sums in registers, if they fit.
+        tile[positions] = _even_part(nest.sizes[positions], limit // 2)
+        fitting = [loop for loop in kept if loop != taps and nest.sizes[loop] * tile[taps] <= target.registers // 2]
+        if fitting:
+            tile[fitting[-1]] = nest.sizes[fitting[-1]]
+        return None
     # No window: neighbouring points still give the independent sums that hide the latency of each.
     if kept and nest.sizes[vector] <= 2 * tile[vector]:
         tile[kept[-1]] = _even_part(nest.sizes[kept[-1]], limit // 2)
-    return False
+    return None
+
+
+def _windows(nest: Nest, kept: Sequence[int], reduced: Sequence[int]) -> list[tuple[int, int, int]]:
+    """Loops of taps and of positions that walk an operand together, innermost first, each pair with that operand."""
+    found = []
+    for a, b in itertools.product(reversed(kept), reversed(reduced)):
+        taps, positions = sorted((b, a), key=lambda loop: nest.sizes[loop])
+        for operand, access in enumerate(nest.accesses):
+            p, q = abs(access.strides[taps]), abs(access.strides[positions])
+            if nest.sizes[taps] <= 11 and p and q and (q in (p, 2 * p) or p == 2 * q):
+                found.append((taps, positions, operand))
+    return found
