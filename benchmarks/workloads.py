@@ -41,4 +41,10 @@ WORKLOADS = (
     Workload("groupnorm", "breadth", (3, 51, 51), batch=13, classes=21, sgd_rate=1e-3),
     Workload("gru", "breadth", (75, 13), batch=19, classes=11, sgd_rate=1e-2),
     Workload("vit", "breadth", (3, 56, 56), batch=9, classes=43, sgd_rate=1e-3),
+    Workload("squeezenet", "unseen", (3, 111, 111), batch=10, classes=23, sgd_rate=1e-4),
+    Workload("resnext", "unseen", (3, 75, 75), batch=12, classes=17, sgd_rate=1e-4),
+    Workload("convnext", "unseen", (3, 80, 80), batch=6, classes=29, sgd_rate=1e-4),
+    Workload("mixer", "unseen", (3, 60, 60), batch=21, classes=13, sgd_rate=1e-4),
+    Workload("wavenet", "unseen", (6, 450), batch=14, classes=9, sgd_rate=1e-3),
+    Workload("bilstm", "unseen", (57,), batch=24, classes=5, sgd_rate=1e-2, vocabulary=7000),
 )

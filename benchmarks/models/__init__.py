@@ -2,10 +2,10 @@
 
 from torch import nn
 
-from benchmarks.models import breadth, core
+from benchmarks.models import breadth, core, unseen
 from benchmarks.workloads import Workload
 
 
 def build(workload: Workload) -> nn.Module:
-    builder = getattr({"core": core, "breadth": breadth}[workload.suite], workload.name)
+    builder = getattr({"core": core, "breadth": breadth, "unseen": unseen}[workload.suite], workload.name)
     return builder(workload.classes)
