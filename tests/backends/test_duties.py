@@ -231,12 +231,14 @@ def test_arrays_that_do_not_fit_never_reach_a_kernel():
     assert_close(executable(X.view(np.dtype("f4", metadata={"copy": 1})), W), executable.attempt((X, W)), 0)
 
 
-@pytest.mark.parametrize(("alone", "together", "best"), [(1e-5, 2e-5, 1), (2e-5, 1e-5, 4), (1e-3, 1, 4)])
-def test_a_short_program_keeps_to_the_quicker_team(alone, together, best):
+@pytest.mark.parametrize(("early", "late", "best"), [(2, 2, 1), (0.5, 0.5, 4), (0.5, 1000, 1)])
+def test_a_short_program_keeps_to_the_quicker_team(early, late, best):
+    """One thread takes 1, and the team what the parameters say, before and after call 5,000."""
     race, teams = Race(4), []
-    for _ in range(1000):
+    for call in range(6000):
         teams.append(race.threads)
+        seconds = 1 if race.threads == 1 else early if call < 5000 else late
         race.quiet -= 1
-        if race.quiet < 0:
-            race.record(alone if race.threads == 1 else together)
-    assert teams.count(best) > 950
+        if race.quiet < 0 or seconds > race.alarm:
+            race.record(seconds)
+    assert teams[5000:].count(best) > 950

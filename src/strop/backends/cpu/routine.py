@@ -12,9 +12,11 @@ from strop.backends.cpu.assemble import Assembly
 from strop.backends.cpu.driver import Fault, Field, Job, expectations
 from strop.backends.cpu.plan import Plan, is_guard
 from strop.backends.cpu.pool import shared_pool
-from strop.backends.cpu.race import Race
+from strop.backends.cpu.race import RACING_CYCLES, Race
+from strop.backends.cpu.schedule import cycles
+from strop.backends.cpu.targets import Target
 from strop.backends.cpu.workspace import Workspace
-from strop.compiler.steps import Block, Buffer, HostCall
+from strop.compiler.steps import Block, Buffer, HostCall, Kernel, Loop
 from strop.errors import DeadlineError, StropError
 from strop.graph.indexing import out_of_range
 from strop.graph.types import Array, TensorType
@@ -41,7 +43,8 @@ class Routine:
         self._errors: list[BaseException] = []
         self.assembly = Assembly(plan, block, len(types), lasting, self._callback)
         self.threads, table = self.assembly.threads, self.assembly.table
-        self.race = Race(self.threads) if self.threads > 1 and not self.assembly.needs_team else None
+        may_race = self.threads > 1 and not self.assembly.needs_team and _cycles(block, plan.target) < RACING_CYCLES
+        self.race = Race(self.threads) if may_race else None
         self.job, self.address = self._words.data, self._words.ctypes.data  # a memoryview is the quickest to index
         self.job[Job.START], self.job[Job.END] = table.ctypes.data, table.ctypes.data + table.nbytes
         self.job[Job.SLOTS], self.job[Job.ARGUMENTS] = self.assembly.slots, len(types)
@@ -56,8 +59,7 @@ class Routine:
         if race:
             threads = job[_THREADS] = race.threads
             race.quiet -= 1
-            if race.quiet < 0:
-                start = time.perf_counter()
+            start = time.perf_counter()
         if threads == 1:
             pool.launch(self.address, arrays)
         else:
@@ -67,8 +69,8 @@ class Routine:
                 pool.launch(self.address, arrays)
         if job[_FAULT]:
             return self._fail(job[_FAULT])
-        if race and start:
-            race.record(time.perf_counter() - start)
+        if race and ((seconds := time.perf_counter() - start) > race.alarm or race.quiet < 0):
+            race.record(seconds)
         return True
 
     def _fail(self, fault: int) -> bool:
@@ -105,3 +107,9 @@ class Routine:
 
         self._callbacks.append(callback := _KERNEL(call))
         return ctypes.cast(callback, ctypes.c_void_p).value or 0
+
+
+def _cycles(block: Block, target: Target) -> float:
+    """A rough time for one thread."""
+    total = sum(cycles(step.nest, target) for step in block.steps if isinstance(step, Kernel))
+    return total + sum(step.length * _cycles(step.body, target) for step in block.steps if isinstance(step, Loop))
