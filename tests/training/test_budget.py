@@ -10,7 +10,9 @@ import numpy as np
 import pytest
 from cases import CASES, assert_close, each_case
 from onnx import TensorProto, helper, numpy_helper, save
+from text_models import classifier, samples
 
+import strop
 from strop import StropError
 from strop.backends import create_backend
 from strop.compiler.backend import Program
@@ -21,6 +23,7 @@ from strop.graph.recompute import in_segments
 from strop.graph.types import FLOAT32, TensorType
 from strop.system.usage import free_memory
 from strop.training.budget import parse_budget
+from strop.training.step import Problem
 
 RANDOM = np.random.default_rng(0)
 
@@ -137,3 +140,11 @@ def test_paging_keeps_a_window_of_the_arena():
     paged = Program(graph, room=30e6, may_page=True)
     assert backend.working_memory(paged) <= 30e6 < backend.working_memory(Program(graph)) / 3
     assert_close(backend.compile(paged)(data), backend.compile(Program(graph))(data), 0)
+
+
+@pytest.mark.parametrize("train", ["all", "head"])
+def test_the_step_and_not_the_first_validation_says_what_budget_would_do(tmp_path, monkeypatch, train):
+    monkeypatch.setattr(Problem, "evaluation", lambda _: pytest.fail("It would name its own, smaller need."))
+    trainer = strop.Trainer(strop.load(classifier(tmp_path)), train=train, memory_budget="1MB")
+    with pytest.raises(StropError, match="The smallest that would do"):
+        trainer.fit(samples(40), validation=0.25, keep_best=True)

@@ -262,3 +262,13 @@ def test_a_moved_folder_still_resumes(path, tmp_path):
     strop.Trainer(strop.load(path)).fit(tmp_path / "a.npz", 1, 8, checkpoint=tmp_path / "run")
     moved = shutil.move(tmp_path / "run", tmp_path / "elsewhere")
     assert strop.Trainer(strop.load(path)).fit(DATA, 2, 8, checkpoint=moved).resumed == 10
+
+
+def test_a_checkpoint_blames_the_seed_and_not_the_split_that_it_changed(tmp_path):
+    def run(seed):
+        trainer = strop.Trainer(strop.load(classifier(tmp_path), backends=["reference"]))
+        trainer.fit(samples(40), epochs=1, validation=0.25, checkpoint=tmp_path / "run", seed=seed)
+
+    run(0)
+    with pytest.raises(strop.StropError, match="another seed"):
+        run(1)

@@ -63,9 +63,9 @@ class Checkpoint:
         self._identity = {
             "choice of weights to train": digest([list(changing)]),
             "model": digest([file.labels, _digest(x for x in file.weights.values() if x.name not in changing)]),
-            "data": digest([data.fingerprint(), held_back.fingerprint() if held_back else None]),
             "batch size": data.batch_size,
-            "seed": [data.seed, data.shuffle],
+            "seed": [data.seed, data.shuffle],  # before the data, whose split it changes
+            "data": digest([data.fingerprint(), held_back.fingerprint() if held_back else None]),
             "augmentation": repr(data.augment),
             "optimizer": repr([type(state.optimizer).__name__, asdict(state.optimizer) | {"lr": 0}, state.clip_norm]),
             "loss": repr([[(getattr(x.loss, "__name__", ""), x.weight) for x in objective.terms], objective.options]),

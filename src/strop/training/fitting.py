@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple, Protocol, TypeAlias
 
 from strop.data import Batch, Loader
+from strop.graph.types import Array
 from strop.system.settings import require_amount
 from strop.system.signals import deferred_signals
 from strop.training import recipe
@@ -46,14 +47,17 @@ class History(list[Metrics]):
     resumed: int = 0  # the steps that a checkpoint already held
 
 
+def _operands(learner: Learner, feed: Feed, batch: Batch) -> list[Array]:
+    return [*batch.inputs, *batch.targets] if feed.tail else operands(learner, batch, feed.samples.producer.name)
+
+
 def sweep(
     learner: Learner, feed: Feed, batches: Iterable[Batch], at: Position, rate: Callable[[], float] | None = None
 ) -> Iterator[None]:
     """Add each batch to `at`, and yield after it. With a `rate`, each is a training step."""
     name = feed.samples.producer.name
     for batch in batches:
-        arrays = [*batch.inputs, *batch.targets] if feed.tail else operands(learner, batch, name)
-        totals = learner.run(arrays, rate() if rate else None, feed.tail)
+        totals = learner.run(_operands(learner, feed, batch), rate() if rate else None, feed.tail)
         if not math.isfinite(totals[0]):
             refuse(learner, feed.original(batch), name, training=rate is not None)
         at.totals = [a + b for a, b in itertools.zip_longest(at.totals, totals, fillvalue=0)]
@@ -145,6 +149,8 @@ class Run:
 
     def _train(self, probes: Sequence[Batch], begun: Iterable[Batch] | None) -> None:
         at = self._at
+        if self.learner.memory_budget is not None:
+            self._require_room(probes[0])
         if self._validation and (self.keep_best or self.patience) and at.before is None:
             at.before = evaluate(self.learner, self._validation, self.progress)
             at.best, self._best = len(at.history), self._snapshot()
@@ -161,6 +167,12 @@ class Run:
                     self._epoch(begun)
                 self._save()
             begun = None
+
+    def _require_room(self, first: Batch) -> None:
+        """A step needs more than an evaluation, so it is the one to say what budget would do."""
+        if features := self._feed.features:
+            first = features.take(features.order()[: features.batch_size])
+        self.learner.program(_operands(self.learner, self._feed, first), True, self._feed.tail)
 
     def _is_over(self) -> bool:
         done = len(self._at.history)

@@ -56,7 +56,7 @@ class Learner:
         memory_budget: int | None,
     ) -> None:
         self.network, self.objective, self.state, self.own_recipe = network, objective, state, own_recipe
-        self._selection, self._memory_budget, self._file = selection, memory_budget, network.file
+        self._selection, self.memory_budget, self._file = selection, memory_budget, network.file
         self.plan: Plan | None = None
         self.delegate: Delegate | None = None
         self.origins: set[str] = set()  # digests of the weights that its checkpointed runs began from
@@ -105,7 +105,7 @@ class Learner:
     def problem(self, arrays: Sequence[Array], network: Network, tail: Part | None = None) -> Problem:
         cut = len(arrays) - len(self.objective.terms)
         batch = tail.batch(len(arrays[0])) if tail else network.batch([each.shape for each in arrays[:cut]])
-        return Problem(batch, self.objective, arrays[cut:], network.backend, memory_budget=self._memory_budget)
+        return Problem(batch, self.objective, arrays[cut:], network.backend, memory_budget=self.memory_budget)
 
     def prepare(self, arrays: Sequence[Array]) -> Plan:
         """Settle what is trained, given any batch."""
