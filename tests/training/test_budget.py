@@ -148,3 +148,12 @@ def test_the_step_and_not_the_first_validation_says_what_budget_would_do(tmp_pat
     trainer = strop.Trainer(strop.load(classifier(tmp_path)), train=train, memory_budget="1MB")
     with pytest.raises(StropError, match="The smallest that would do"):
         trainer.fit(samples(40), validation=0.25, keep_best=True)
+
+
+def test_no_program_is_left_to_be_refused_after_the_first_step(tmp_path, monkeypatch):
+    def forbid(_):
+        for name in ("step", "evaluation"):
+            monkeypatch.setattr(Problem, name, lambda *_: pytest.fail("A program was built during the run."))
+
+    trainer = strop.Trainer(strop.load(classifier(tmp_path), backends=["reference"]), memory_budget="1TB")
+    assert len(trainer.fit(samples(40), 1, batch_size=7, validation=0.25, progress=forbid)) == 1

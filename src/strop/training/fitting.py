@@ -169,10 +169,19 @@ class Run:
             begun = None
 
     def _require_room(self, first: Batch) -> None:
-        """A step needs more than an evaluation, so it is the one to say what budget would do."""
-        if features := self._feed.features:
-            first = features.take(features.order()[: features.batch_size])
-        self.learner.program(_operands(self.learner, self._feed, first), True, self._feed.tail)
+        """Build every program now, short batches' too, so that no budget is refused halfway through a run.
+
+        A step needs more than an evaluation, so it goes first and says what budget would do.
+        """
+        for feed, training in ((self._feed, True), (self._validation, False)):
+            if feed is None:
+                continue
+            loader, batches = feed.features or feed.samples, [first] if training else []
+            if count := loader.count:
+                sizes = {min(count, loader.batch_size), count % loader.batch_size} - {0}
+                batches = [loader.take(loader.order()[:size]) for size in sorted(sizes, reverse=True)]
+            for batch in batches:
+                self.learner.program(_operands(self.learner, feed, batch), training, feed.tail)
 
     def _is_over(self) -> bool:
         done = len(self._at.history)
