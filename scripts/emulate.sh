@@ -7,6 +7,7 @@ cpu=$1
 shift
 python=${PYTHON:-python3}
 arm=$PWD/build/arm64
+unset OPENBLAS_CORETYPE # it would name the real processor
 
 unpack_arm() {
     mkdir -p "$arm/apt/lists/partial" "$arm/apt/archives/partial"
@@ -18,7 +19,7 @@ unpack_arm() {
     apt-get "$@" install --yes --download-only --no-install-recommends python3 libstdc++6
     for package in "$arm"/apt/archives/*.deb; do dpkg -x "$package" "$arm"; done
     version=$(readlink "$arm/usr/bin/python3" | sed s/python//)
-    "$python" -m pip install --quiet --disable-pip-version-check --target "$arm/site" --only-binary :all: \
+    "$python" -m pip install --quiet --no-warn-conflicts --disable-pip-version-check --target "$arm/site" --only-binary :all: \
         --python-version "$version" --platform manylinux_2_28_aarch64 --platform manylinux_2_27_aarch64 \
         --platform manylinux2014_aarch64 numpy llvmlite ml_dtypes platformdirs pytest
     touch "$arm/.unpacked"

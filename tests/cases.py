@@ -19,6 +19,7 @@ from strop.graph.indexing import Scatter, ScatterAdd
 from strop.graph.movement import Assemble
 from strop.graph.ordering import cumulative
 from strop.graph.quantization import Dequantize, FakeQuantize, Measured, Quantize, Requantize
+from strop.graph.recompute import Reread
 from strop.graph.scan import Results, Scan, flat
 from strop.graph.types import type_of
 from strop.graph.window import ConvFilterGradient, Pool, Unpool
@@ -455,6 +456,7 @@ case("dequantize", Dequantize(), integers(-128, 128, 17, 3, dtype=np.int8), STEP
 for saturates in (False, True):
     snap = FakeQuantize(-128, 127, saturates)
     case(f"fake quantize, saturates {saturates}", snap, uniform(-40, 40, 17, 3), STEPS, ZEROS, smooth=False)
+case("reread", lambda x: x * Reread()(x), (17,))
 case("measured", lambda x: x * Measured()(ops.max(x)), (17,), smooth=False)
 for twice in (False, True):
     sums = integers(-(1 << 24), 1 << 24, 17, 3, dtype=np.int32)

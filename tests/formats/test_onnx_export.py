@@ -122,7 +122,7 @@ def test_resizing_is_found_again(sampling, lengths):
     assert operators(resize.decompose, normal(2, 3, 5, 7)) == {"Resize": 1}
 
 
-@pytest.mark.parametrize("dtype", map(np.dtype, ["int8", "uint8", "int16"]))
+@pytest.mark.parametrize("dtype", [np.dtype(each) for each in ("int8", "uint8", "int16")])
 @pytest.mark.parametrize("scale", [np.float32(0.25), np.float32([[0.5], [0.25], [0.125]])])
 @pytest.mark.parametrize(("ties_away", "spare"), [(False, 0), (False, 100), (True, 0)])
 def test_quantisation(dtype, scale, ties_away, spare):

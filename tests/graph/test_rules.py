@@ -1,16 +1,20 @@
 """Every primitive's shape rule, gradient and batching rule, judged by its NumPy meaning."""
 
+import importlib
 import itertools
+import pkgutil
 
 import numpy as np
 import pytest
 from cases import CASES, all_nodes, assert_close, each_case, generator
 
+import strop.graph
 from strop.graph import ops
 from strop.graph.batching import vectorize
 from strop.graph.core import Graph, Input, Primitive, trace
 from strop.graph.elementwise import FUNCTIONS
 from strop.graph.gradient import value_and_gradients
+from strop.graph.parameters import Parameter
 from strop.graph.quantization import FakeQuantize, Measured
 from strop.graph.types import type_of
 
@@ -26,8 +30,10 @@ def descendants(base):
 
 def test_the_cases_cover_every_primitive_and_function():
     used = [node.primitive for case in CASES for node in all_nodes(case.graph())]
+    for module in pkgutil.iter_modules(strop.graph.__path__, "strop.graph."):
+        importlib.import_module(module.name)
     defined = {each for each in descendants(Primitive) if each.__module__.startswith("strop.graph")}
-    assert {each for each in defined if not each.__subclasses__()} - {Input} <= set(map(type, used))
+    assert {each for each in defined if not each.__subclasses__()} - {Input, Parameter} <= set(map(type, used))
     assert set(FUNCTIONS) <= {each.title for each in used}
 
 

@@ -11,5 +11,9 @@ def tidy(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(custom, "_registry", {})
     before = set(threading.enumerate())
-    yield
-    assert not [each for each in set(threading.enumerate()) - before if each.name.startswith("strop-")]
+
+    def new_threads():
+        return [each for each in set(threading.enumerate()) - before if each.name.startswith("strop-")]
+
+    yield new_threads
+    assert not new_threads()

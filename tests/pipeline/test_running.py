@@ -70,7 +70,7 @@ def test_a_stop_in_a_burst_loses_nothing_and_does_not_pile_up():
         assert firsts([first, *frames]) == [[n] for n in range(200)]
 
 
-def test_stopping_returns_when_everything_is_blocked():
+def test_stopping_returns_when_everything_is_blocked(tidy):
     with Pipeline(f"""{TINY.format("")} ! queue max-size-buffers=1 ! tensor_mux name=m ! fakesink  appsrc ! m.
         {TINY.format("")} ! queue ! appsink name=out max-buffers=1""") as pipeline:
         pipeline.start()
@@ -78,7 +78,7 @@ def test_stopping_returns_when_everything_is_blocked():
         next(frames)
         assert not pipeline.wait(0.1)
         pipeline.stop()
-        assert not [each for each in threading.enumerate() if each.name.startswith("strop-")]
+        assert not tidy()
 
 
 def test_an_exception_reaches_every_way_of_waiting():
@@ -246,7 +246,7 @@ def stall(pipeline, stalled):
         time.sleep(0.3)
 
 
-def test_a_stop_does_not_wait_for_a_stalled_camera(monkeypatch):
+def test_a_stop_does_not_wait_for_a_stalled_camera(monkeypatch, tidy):
     monkeypatch.setattr(streams, "STALL", 1e6)
     stalled = threading.Event()
     with (
@@ -258,7 +258,7 @@ def test_a_stop_does_not_wait_for_a_stalled_camera(monkeypatch):
             pipeline.stop()
             assert pipeline.state == State.PAUSED
             list(pipeline.sink("out"))
-        (reader,) = (each for each in threading.enumerate() if each.name.startswith("strop-"))
+        (reader,) = tidy()
     reader.join(PATIENCE)
 
 

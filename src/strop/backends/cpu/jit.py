@@ -61,7 +61,7 @@ def session() -> Iterator[None]:
 
 def compiler_memory() -> tuple[int, int]:
     """What loading LLVM leaves resident, and what its code and work take besides. Both are as measured, rounded up."""
-    return 0 if _compiled[0] else 32 << 20, 56 << 20
+    return 0 if _compiled[0] else 36 << 20, 60 << 20
 
 
 def compile_module(builder: Builder) -> bytes:
