@@ -23,7 +23,7 @@ def example_files(tmp_path, monkeypatch):
     exec(blocks("docs/training.md", "python")[0], {})
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/training.md", "docs/quantization.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/migrating.md", "docs/training.md", "docs/quantization.md"])
 def test_python_examples(page):
     exec("\n".join(blocks(page, "python")), {})
     assert Path("tuned.onnx").exists()

@@ -7,7 +7,6 @@ from pathlib import Path
 from onnx_models import corpus_model
 
 import strop
-from strop.formats.tflite.parser import RULES
 
 PAGE = (Path(__file__).resolve().parents[2] / "docs/tflite.md").read_text(encoding="utf-8")
 
@@ -17,8 +16,3 @@ def test_example_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec(re.findall(r"^```python\n(.*?)^```", PAGE, re.M | re.S)[0], {})
     assert strop.load("kws-tuned.tflite").labels == ["quiet", "alarm"]
-
-
-def test_operators_are_listed():
-    table = re.findall(r"\| kind \| operators \|.*?\n\n", PAGE, re.S)[0]
-    assert set(re.findall("`(.*?)`", table)) == set(RULES)

@@ -151,7 +151,7 @@ def _argument(parameter: inspect.Parameter, x: Anything) -> Anything | Array | T
     return contents(x) if isinstance(x, Value) and parameter.annotation == Static else x
 
 
-_RULES: dict[tuple[str, str], dict[int, Rule]] = defaultdict(dict)
+RULES: dict[tuple[str, str], dict[int, Rule]] = defaultdict(dict)
 
 
 def onnx_rule(
@@ -160,12 +160,12 @@ def onnx_rule(
     """Make a function the meaning of `op_type` from opset `since` until that operator's next rule."""
 
     def register(function: Function) -> Function:
-        _RULES[domain, op_type][since] = Rule(function, on_host)
+        RULES[domain, op_type][since] = Rule(function, on_host)
         return function
 
     return register
 
 
 def find_rule(domain: str, op_type: str, opset: int) -> Rule | None:
-    versions = _RULES.get((domain, op_type), {})
+    versions = RULES.get((domain, op_type), {})
     return versions.get(max((since for since in versions if since <= opset), default=0))
