@@ -115,6 +115,15 @@ def test_a_recording_is_cut_into_windows(write, shape):
     assert (y, data.found) == ([0, 0, 1], {"a": 2, "b": 1})
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_no_row_of_a_recording_is_on_both_sides_of_a_split(write, seed):
+    path = write("x,label\n" + "".join(f"{at},{'ab'[at // 11 % 2]}\n" for at in range(44)))
+    parts = Loader(Csv(path, window=4), seed=seed).split(0.25)
+    trained, held = ({x for batch in each for x in batch.inputs[0].ravel().tolist()} for each in parts)
+    assert sorted([*trained, *held]) == list(range(44))
+    assert {int(x) // 11 % 2 for x in held} == {0, 1}
+
+
 @pytest.fixture
 def tokenizer(tmp_path):
     pytest.importorskip("tokenizers", reason="needs the text extra")

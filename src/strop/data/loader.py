@@ -123,13 +123,16 @@ class Loader:
         """Loaders for training and for validation. The second is neither shuffled nor augmented.
 
         Each class gives that part of its samples, to the nearest one, and keeps at least one for training.
+        Samples that overlap count as one.
         """
         if not 0 < fraction < 1:
             raise StropError(f"The part to hold back must be between 0 and 1, not {fraction!r}.")
         rows = np.random.default_rng([self.seed, _SPLIT]).permutation(self._all_rows("split"))
-        if len(rows) < 2:
+        groups = rows if self.producer.overlaps is None else self.producer.overlaps[rows]
+        leaders = np.sort(np.unique(groups, return_index=True)[1])
+        if len(leaders) < 2:
             raise StropError("One sample cannot be split.", remedy="Add samples, or give separate validation data.")
-        held = _stratified(self._classes(rows), fraction)
+        held = np.isin(groups, groups[leaders][_stratified(self._classes(rows[leaders]), fraction)])
         validation = replace(self, rows=np.sort(rows[held]), shuffle=False, augment=None)
         return replace(self, rows=np.sort(rows[~held])), validation
 

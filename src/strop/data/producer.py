@@ -33,6 +33,8 @@ class Producer(ABC):
     classes: list[str] | None = None
     # How files became inputs. If set, a sample's x is what its `load` gave, and the loader applies its `finish`.
     preprocessing: Preprocessing | None = None
+    # A number for each sample, if some have data in common. A split keeps those with the same number on one side.
+    overlaps: Array | None = None
 
     @abstractmethod
     def finalize(self, input_dims: Dims, label_dims: Dims, user_data: Any = None) -> Source:

@@ -242,6 +242,7 @@ class Csv(Tabular):
             spool.write(rows.take(np.arange(start, start + window)).tobytes())
         self._x = spool.array(FLOAT32, (len(starts), window, len(self._inputs)))
         self._y, self._lines = None if self._y is None else self._y[starts], self._lines[starts]
+        self.overlaps = np.cumsum(np.diff(starts, prepend=-window) >= window)
 
 
 def _listed(columns: Columns) -> Sequence[str | int]:
