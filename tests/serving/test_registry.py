@@ -63,6 +63,21 @@ def test_versions_are_kept_and_never_reused(registry, tmp_path):
     assert registry.register("m", strop.load(tmp_path / "m.onnx")) == "4"
 
 
+def test_only_so_many_forgotten_names_are_remembered(registry, tmp_path, monkeypatch):
+    monkeypatch.setattr("strop.serving.registry._REMEMBERED", 3, raising=False)
+    model, ids = strop.load(saved(tmp_path, dense(1)), backends=["reference"]), []
+    for name in ("kept", "first", *"abcdef"):
+        registry.register(name, model)
+        ids.append(registry.graph_id(name))
+        if name != "kept":
+            registry.forget(name)
+    assert ids == list(range(8))
+    assert set(registry._registered) == set(registry._names.values()) == {"kept", *"def"}
+    assert registry.register("first", model) != "1"
+    registry.register("d", model)
+    assert [registry.graph_id(name) for name in ("kept", "d", "first")] == [0, 5, 8]
+
+
 def test_a_request_under_way_finishes_on_the_old_model_which_is_then_freed(registry, tmp_path):
     registry.register("m", saved(tmp_path, dense(1)))
     weight = weakref.ref(registry.get("m").file.weights["w"])

@@ -7,7 +7,6 @@ import itertools
 import os
 import threading
 import weakref
-from collections import Counter
 from collections.abc import Iterable
 from typing import Any, TypeAlias
 
@@ -23,6 +22,7 @@ from strop.system.settings import require_count
 Source: TypeAlias = str | os.PathLike[str] | ModelFile | Model | Endpoint
 
 _PATIENCE = 60  # seconds; a model that is held for longer is left to Python's own collections
+_REMEMBERED = 1024  # forgotten names that keep their id and their count of versions
 
 
 class Registry:
@@ -37,8 +37,11 @@ class Registry:
         self._workers = Workers(self.limits.models)
         self._changing = threading.RLock()
         self._models: dict[str, tuple[Endpoint, ...]] = {}  # the latest comes last
-        self._registered: Counter[str] = Counter()  # a version's number is never used twice
+        self._registered: dict[str, int] = {}  # a version's number is never used twice
         self._names: dict[int, str] = {}  # by GraphServer's id, which a name keeps when it is forgotten
+        self._ids = itertools.count()
+        self._forgotten: dict[str, None] = {}  # the oldest comes first
+        self._spent = 0  # the highest version of any name that is no longer remembered
 
     def __contains__(self, name: str) -> bool:
         return name in self._models
@@ -92,7 +95,8 @@ class Registry:
             if not old and len(self._models) >= self.limits.models:
                 raise ServingError(f"There are {len(self._models)} models, which is the limit.", Status.TOO_MANY)
             new = source if isinstance(source, Endpoint) else self._warmed(source, old[-1] if old else None)
-            self._registered[name] += 1
+            self._registered[name] = self._registered.get(name, self._spent) + 1
+            self._forgotten.pop(name, None)
             new.name, new.version = name, str(self._registered[name])
             self._give_id(name)
             self._models[name] = (*old, new)[-self._kept :]
@@ -102,7 +106,14 @@ class Registry:
     def forget(self, name: str) -> None:
         """Drop every version. Requests that are under way finish, and an unknown name is no error."""
         with self._changing:
-            _retire(self._models.pop(name, ()))
+            if name not in self:
+                return
+            _retire(self._models.pop(name))
+            self._forgotten[name] = None
+            if len(self._forgotten) > _REMEMBERED:
+                del self._forgotten[oldest := next(iter(self._forgotten))]
+                self._spent = max(self._spent, self._registered.pop(oldest))
+                self._names = {n: each for n, each in self._names.items() if each != oldest}
 
     def close(self) -> None:
         """Wait for the runs that are under way, and drop every model."""
@@ -119,12 +130,12 @@ class Registry:
         return served
 
     def _give_id(self, name: str) -> None:
-        """A name that is a number has that id. Any other gets the lowest that no name has had."""
+        """A name that is a number has that id. Any other gets the next that is free."""
         digits = name.removeprefix("-")
         if digits.isdecimal() and str(int(name)) == name and self.name_for(int(name)) == name:
             self._names = {n: each for n, each in self._names.items() if each != name} | {int(name): name}
         elif name not in self._names.values():
-            self._names[next(n for n in itertools.count() if n not in self._names)] = name
+            self._names[next(n for n in self._ids if n not in self._names)] = name
 
 
 def _retire(models: Iterable[Endpoint]) -> None:
