@@ -208,6 +208,43 @@ def test_trained_weights_are_neither_ignored_nor_overwritten(tmp_path, monkeypat
     assert (tmp_path / stored).read_bytes() == original
 
 
+@pytest.mark.parametrize(
+    ("keys", "lost"),
+    [
+        ("save_path=model.bin", "model.bin"),
+        ("save_path=net.bin save_best_path=best.bin", "best.bin"),
+    ],
+)
+def test_training_again_loses_no_weights_that_it_did_not_start_from(tmp_path, monkeypatch, keys, lost):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "net.ini").write_text(ini_text(IN, FC, model=f"loss=mse batch_size=8 {keys}"))
+    np.random.default_rng(0).normal(size=(40, 6)).astype("<f4").tofile("data.dat")
+    command = "train net.ini data.dat --backend reference"
+    assert CliRunner().invoke(main, command).exit_code == 0
+    if lost == "best.bin":  # it goes on from net.bin, of which that is a copy
+        assert CliRunner().invoke(main, command).exit_code == 0
+        (tmp_path / lost).write_bytes(b"another model's")
+    original = (tmp_path / lost).read_bytes()
+    assert f"{lost} already exists" in CliRunner().invoke(main, f"{command} --seed 1").output
+    assert (tmp_path / lost).read_bytes() == original
+    assert CliRunner().invoke(main, f"{command} --seed 1 --overwrite").exit_code == 0
+    assert (tmp_path / lost).read_bytes() != original
+
+
+def test_drawn_weights_are_not_run_as_if_they_were_trained(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "net.ini").write_text(ini_text(IN, FC, model="loss=mse"))
+    (tmp_path / "plain.ini").write_text(ini_text(IN, "a activation activation=relu", model="loss=mse"))
+    np.save("x.npy", np.ones((1, 1, 1, 4), np.float32))
+    for command in ("run net.ini x.npy", "eval net.ini x.npy"):
+        assert "has no trained weights" in CliRunner().invoke(main, command).output
+    with pytest.raises(strop.StropError, match="has no trained weights"):
+        Registry().register("net", "net.ini")
+    assert "untrained" in CliRunner().invoke(main, "convert net.ini -o drawn.ini").stderr
+    for name in ("drawn", "plain"):
+        assert CliRunner().invoke(main, f"run {name}.ini x.npy --backend reference").exit_code == 0
+
+
 def test_commands_write_the_best_weights_and_read_raw_data(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "net.ini").write_text(ini_text(IN, FC, model="loss=mse batch_size=8 save_best_path=best.bin"))

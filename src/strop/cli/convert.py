@@ -23,9 +23,11 @@ def convert(model_path: Path, output: Path, shapes: dict[str, list[int]], weight
 
     # Nothing is run, so no code generator is needed.
     model = strop.load(model_path, backends=["reference"], weights=weights)
-    model.network.file.require_trained()
+    model.network.file.require_trained(unless_none=True)
     require_destination(output, sparing=[model_path, *model.network.file.data_files])
     model.save(output, shapes=shapes)
+    if model.network.file.is_untrained:
+        click.echo(f"{model_path} has no weights file, so {output} holds untrained weights.", err=True)
     written = strop.load(output, backends=["reference"])
     ends = {
         role: [{"name": name, "dtype": str(dtype), "shape": shape} for name, dtype, shape in tensors]

@@ -1,8 +1,9 @@
 """`strop train` and `strop eval`."""
 
+import filecmp
 import signal
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -55,7 +56,7 @@ def _tell(message: str) -> None:
 @options.model
 @click.argument("data", type=options.FILE, required=False)
 @click.option("-o", "--output", type=options.FILE, help="Where to write the tuned model.  [INI: its .bin file]")
-@click.option("--overwrite", is_flag=True, help="Allow the output to be MODEL itself.")
+@click.option("--overwrite", is_flag=True, help="Allow the output to be MODEL itself, or an INI's earlier weights.")
 @click.option("--report", type=options.FILE, help="Write a page about the run to this HTML file.")
 @_reading
 @click.option("--add-classes", is_flag=True, help="Keep the model's classes, and add those that it lacks.")
@@ -111,13 +112,12 @@ def train(model_path: Path, data: Path | None, output: Path | None, as_json: boo
         require_destination(written, sparing=model.network.file.data_files)
     best_output = None
     if output is None:
-        if best_output := model.network.file.training.best_output:
-            _require_destinations(model_path, data, best_output, settings)
-        declared = model.network.file.training.output
-        output = declared or model_path.with_suffix(".bin")
-        if output.exists() and not (declared or settings["overwrite"]):
-            raise StropError(f"{output} already exists.", remedy="Choose another name with -o, or pass --overwrite.")
-        _require_destinations(model_path, data, output, settings)
+        file = model.network.file
+        output, best_output = file.training.output or model_path.with_suffix(".bin"), file.training.best_output
+        for written in filter(None, [output, best_output]):
+            _require_destinations(model_path, data, written, settings)
+            if not settings["overwrite"]:
+                _require_nothing_lost(written, file.data_files)
     head = "add" if settings["add_classes"] else "new" if settings["new_head"] else None
     work = job.Job(
         model,
@@ -171,6 +171,15 @@ def _require_destinations(model: Path, data: Path | None, output: Path, settings
         if report.resolve() == output.resolve():
             raise StropError(f"The report and the model cannot both be written to {output}.")
         require_destination(report, sparing=[model, *inputs])
+
+
+def _require_nothing_lost(path: Path, sources: Iterable[Path]) -> None:
+    """A file that the command line does not name may be replaced only if the run goes on from what it holds."""
+    if path.exists() and not any(filecmp.cmp(path, each, shallow=False) for each in sources):
+        raise StropError(
+            f"{path} already exists, and this run does not start from it.",
+            remedy=f"Choose another name with -o, or pass --overwrite; --weights {path} goes on from it.",
+        )
 
 
 def _optimizer(settings: Mapping[str, Any]) -> dict[str, Any]:

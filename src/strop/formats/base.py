@@ -124,8 +124,18 @@ class ModelFile(ABC):
         """The files beside the model that hold some of its tensors."""
         return set()
 
-    def require_trained(self) -> None:
-        """For callers that only use the weights: refuse made-up ones, if the file's trained ones were left unread."""
+    @property
+    def is_untrained(self) -> bool:
+        """Whether its weights were drawn by initialisers when it was opened, and not read."""
+        return False
+
+    @property
+    def is_headless(self) -> bool:
+        """Whether it gives features and has no classes, so that `replace_head` adds a layer."""
+        return False
+
+    def require_trained(self, unless_none: bool = False) -> None:
+        """For callers that only use the weights: refuse drawn ones, or only if trained ones may lie unread."""
         return
 
     def values_by_name(self, given: Mapping[str, Value]) -> dict[str, Value]:

@@ -151,7 +151,11 @@ class IniFile(ModelFile):
     def data_files(self) -> set[Path]:
         return {each.file.path for each in self._backbones.values()} | ({self._source} if self._source else set())
 
-    def require_trained(self) -> None:
+    @property
+    def is_untrained(self) -> bool:
+        return self._source is None and bool(self.entries)
+
+    def require_trained(self, unless_none: bool = False) -> None:
         """Many INI files share a `save_path` such as model.bin, so what lies there is not read unasked."""
         for stored in filter(None, [self.training.output, self.path.with_suffix(".bin")]):
             if self._source is None and stored.is_file():
@@ -160,6 +164,11 @@ class IniFile(ModelFile):
                     remedy=f"Give --weights, or make one model of both: strop convert {self.path} --weights {stored} "
                     "-o NEW.ini",
                 )
+        if self.is_untrained and not unless_none:
+            raise StropError(
+                f"{self.path} has no trained weights, so its answers would be random.",
+                remedy=f"Train it, or give --weights. To keep drawn ones: strop convert {self.path} -o NEW.ini",
+            )
 
     def replace_head(
         self, classes: int, labels: list[str] | None, types: Sequence[TensorType], keep: bool = False
