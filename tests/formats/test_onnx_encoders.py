@@ -2,9 +2,12 @@
 
 import numpy as np
 import pytest
+from click.testing import CliRunner
 from text_models import judge, write
 
 import strop
+from strop.cli import main
+from strop.data import Arrays
 
 TABLE = np.random.default_rng(0).normal(size=(12, 6)).astype(np.float32)
 IDS = np.random.default_rng(1).integers(12, size=(32, 5))
@@ -42,3 +45,20 @@ def test_a_trainer_made_earlier_follows_the_new_head(tmp_path):
 def test_other_outputs_for_each_token_are_not_pooled(tmp_path):
     with pytest.raises(strop.StropError, match="Cannot replace the head"):
         encoder(tmp_path, "tags").replace_head(3)
+
+
+def test_an_encoder_has_no_classes_to_mistake_for_the_datas(tmp_path):
+    model, data = encoder(tmp_path), Arrays((IDS, MASK), IDS[:, 0] % 2)
+    data.classes = ["0", "1"]
+    strop.Trainer(model).fit(data, epochs=1)
+    assert model.labels == ["0", "1"]
+
+
+def test_only_a_model_that_had_classes_is_said_to_lose_them(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    encoder(tmp_path).save("bare.onnx")
+    np.savez("data.npz", input_ids=IDS, attention_mask=MASK, y=IDS[:, 0] % 2)
+    train = "train {}.onnx data.npz -o {}.onnx --new-head --epochs 1 --backend reference".format
+    first, second = (CliRunner().invoke(main, train(*each)).stderr for each in (("bare", "once"), ("once", "twice")))
+    assert "The encoder gets a head, for '0', '1'." in first
+    assert "its old classes are gone" in second

@@ -9,12 +9,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 from cases import CASES, assert_close, each_case
+from click.testing import CliRunner
 from onnx import TensorProto, helper, numpy_helper, save
-from text_models import classifier, samples
+from text_models import classifier, samples, write
 
 import strop
 from strop import StropError
 from strop.backends import create_backend
+from strop.cli import main
 from strop.compiler.backend import Program
 from strop.graph import ops
 from strop.graph.core import Graph, Input, Variable
@@ -157,3 +159,18 @@ def test_no_program_is_left_to_be_refused_after_the_first_step(tmp_path, monkeyp
 
     trainer = strop.Trainer(strop.load(classifier(tmp_path), backends=["reference"]), memory_budget="1TB")
     assert len(trainer.fit(samples(40), 1, batch_size=7, validation=0.25, progress=forbid)) == 1
+
+
+@pytest.mark.parametrize(("review", "step"), [(5000, 9000), (9000, 5000), (5000, 1)])
+def test_a_report_does_not_hide_what_the_step_needs(tmp_path, monkeypatch, review, step):
+    def working_memory(_, program):
+        return (step if program.updated else review) * 10**6
+
+    monkeypatch.setattr("strop.backends.reference.ReferenceBackend.working_memory", working_memory)
+    monkeypatch.chdir(tmp_path)
+    write(tmp_path, "(float[n, 2] x) => (float[n, 2] y) { y = MatMul(x, w) }", w=np.eye(2, dtype="f")).rename("m.onnx")
+    np.savez("data.npz", x=np.ones((8, 2), "f"), y=np.arange(8) % 2)
+    command = "train m.onnx data.npz -o t.onnx --report r.html --validation 0 --backend reference --memory-budget "
+    smallest = re.search(r"would do is\s+(\d+)MB", CliRunner().invoke(main, command + "4GB").output)[1]
+    assert int(smallest) > max(review, step)
+    assert CliRunner().invoke(main, f"{command}{smallest}MB").exit_code == 0

@@ -19,6 +19,12 @@ _MARGIN = 10 << 20
 _SEGMENTS = (2, 4, 8, 16)
 
 
+class BudgetError(StropError):
+    """A program does not fit in the memory that it may have."""
+
+    megabytes = 0  # that would do for that program
+
+
 class Approach(NamedTuple):
     split: Split
     segments: int = 1  # more than one if activations are computed again on the way back
@@ -66,12 +72,16 @@ def within_budget(
     needed = max(backend.working_memory(program), backend.compiling_memory()[1])
     if taken + needed <= limit:
         return program
-    smallest = f"{math.ceil((taken + needed + _MARGIN) / 1e6)}MB"
+    smallest = math.ceil((taken + needed + _MARGIN) / 1e6)
     if budget is None:
-        problem = f"This step needs the process to have {smallest}, but only {limit // 10**6}MB are to be had."
-        raise StropError(problem, remedy="Train fewer layers, or free some memory.")
-    problem = f"The memory budget of {budget / 1e6:.0f}MB cannot be met. The smallest that would do is {smallest}."
-    raise StropError(problem, remedy="Raise it, or train fewer layers.")
+        problem = f"This step needs the process to have {smallest}MB, but only {limit // 10**6}MB are to be had."
+        refusal = BudgetError(problem, remedy="Train fewer layers, or free some memory.")
+    else:
+        problem = f"The memory budget of {budget / 1e6:.0f}MB cannot be met."
+        remedy = f"The smallest that would do is {smallest}MB. Raise it, or train fewer layers."
+        refusal = BudgetError(problem, remedy=remedy)
+    refusal.megabytes = smallest
+    raise refusal
 
 
 def _limits(backend: Backend, budget: int | None, spare: int) -> tuple[int, int]:

@@ -57,7 +57,7 @@ def fit_head(model: Model, loader: Loader, output: str, choice: str | None = Non
     if choice == "add" and unknown:
         model.add_classes(unknown)
         return Match("added", unknown, _absent(model, found))
-    if choice != "new":
+    if choice != "new" and not (choice is None and labels is None and model.network.file.is_headless):
         if not unknown:
             return Match(absent=_absent(model, found))
         count = class_count(model, output)

@@ -14,8 +14,9 @@ from strop.errors import StropError
 from strop.runtime.model import Model
 from strop.system.usage import peak_memory
 from strop.training import checkpoints, classes, review
+from strop.training.budget import BudgetError
 from strop.training.classes import Match
-from strop.training.fitting import Listener
+from strop.training.fitting import Listener, Progress
 from strop.training.intake import open_loader
 from strop.training.objective import Metrics
 from strop.training.trainer import Trainer
@@ -91,7 +92,10 @@ class Job:
             trainer.learning_rate = self.learning_rate
         judged = held_back or replace(data, shuffle=False, augment=None)
         reviewed = bool(self.report or match.absent) and judged.count is not None
-        before = review.answers(trainer.learner, trainer.checked(judged)) if reviewed else None
+        try:
+            before = review.answers(trainer.learner, trainer.checked(judged)) if reviewed else None
+        except BudgetError as refusal:
+            raise self._greater(refusal, trainer, data, held_back) from None
 
         if self.restart:
             self._discard_checkpoint()
@@ -136,6 +140,19 @@ class Job:
             write_report(self.report, result, trainer, data, judged, after)
         return result
 
+    def _greater(self, refusal: BudgetError, trainer: Trainer, data: Loader, held_back: Loader | None) -> BudgetError:
+        """The run itself may need more than its review did. It is begun, to find out, and stopped at its first pass."""
+
+        def stop(progress: Progress) -> None:
+            if progress.epoch != 0:
+                raise refusal
+
+        try:
+            trainer.fit(data, validation=held_back, progress=stop, **self.fitting)
+        except BudgetError as other:
+            return max(refusal, other, key=lambda each: each.megabytes)
+        return refusal
+
     def _data(self) -> tuple[Match, Loader, Loader | None]:
         """Open the data, make the head suit it, and hold some back."""
         model, reading, declared = self.model, self.reading, self.model.network.file.training
@@ -145,6 +162,7 @@ class Job:
                 raise StropError(f"{model.network.file.path} names no data of its own.", remedy="Give DATA.")
             given, own = declared.data()
             validation = own if validation is None else validation
+        headless = model.network.file.is_headless
         reading.name_classes(model)
         data = reading.open(model, given, self.tell, remember=True)
         if reading.labels and reading.head == "new":
@@ -152,7 +170,7 @@ class Job:
             match = Match("replaced", reading.labels)
         else:
             match = classes.fit_head(model, data, model.outputs[0].name, reading.head)
-        self._announce(match)
+        self._announce(match, headless)
         size, seed = self.fitting.get("batch_size") or declared.batch_size, self.fitting.get("seed") or 0
         data = replace(data, batch_size=size, shuffle=True, seed=seed)
         if validation is None and data.count is not None:
@@ -163,8 +181,10 @@ class Job:
             return match, *data.split(validation)
         return match, data, replace(reading.open(model, validation, self.tell), batch_size=size)
 
-    def _announce(self, match: Match) -> None:
-        if match.action == "replaced":
+    def _announce(self, match: Match, headless: bool) -> None:
+        if match.action == "replaced" and headless:
+            self.tell(f"The encoder gets a head, for {classes.shown(match.changed)}.")
+        elif match.action == "replaced":
             self.tell(f"The model gets a new head, for {classes.shown(match.changed)}; its old classes are gone.")
         elif match.action == "added":
             self.tell(f"The model keeps its classes, and gains {classes.shown(match.changed)}.")

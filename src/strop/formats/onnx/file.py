@@ -144,13 +144,17 @@ class OnnxFile(ModelFile):
     def host_calls(self) -> list[str]:
         return list(dict.fromkeys(self._contents.main.host_calls()))
 
+    @property
+    def is_headless(self) -> bool:
+        return is_bare_encoder(ModelProto.FromString(self._contents.skeleton))
+
     def replace_head(
         self, classes: int, labels: list[str] | None, types: Sequence[TensorType], keep: bool = False
     ) -> None:
         with within(f"Cannot replace the head of {self.path}"):
             graph, values = self._contents.for_training().build(types)
             model = ModelProto.FromString(self._contents.skeleton)
-            if is_bare_encoder(model) and not keep:
+            if self.is_headless and not keep:
                 add_head(model, graph.outputs[0].shape[-1], classes)
                 write_annotations(model, labels, self.preprocessing)
                 self._adopt(model, self._take_apart(model, self._contents.current().stored))
