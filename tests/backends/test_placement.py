@@ -316,6 +316,19 @@ def test_the_trace_has_a_lane_for_each_backend_and_the_models_names(path, tmp_pa
     assert all(a[1] <= b[0] + 1e-3 for a, b in itertools.pairwise(spans))
 
 
+def test_a_stage_with_no_profile_of_its_own_is_traced_under_its_nodes(path, tmp_path, monkeypatch):
+    monkeypatch.delattr("strop.backends.reference.Interpreted.profile")
+    arguments = f"bench {path} --place 5=reference --seconds 0 --trace {tmp_path / 't.json'}"
+    assert CliRunner().invoke(main, arguments, catch_exceptions=False).exit_code == 0
+    names = {each["name"] for each in json.loads((tmp_path / "t.json").read_text())["traceEvents"]}
+    assert "pool_node (MaxPool)" in names
+
+
+def test_a_misspelt_operator_is_put_right(path):
+    with pytest.raises(strop.StropError, match="Did you mean 'MaxPool'"):
+        strop.load(path, placement={"MaxPol": "cpu"})
+
+
 def test_the_drawing_keeps_names_as_text(tmp_path):
     model = branching_model()
     model.graph.node[1].name = 'a"];\nb\\'

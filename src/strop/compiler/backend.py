@@ -51,6 +51,9 @@ class Program:
         return sum(value.type.nbytes for node in computed for value in node.outputs)
 
 
+UNDIVIDED = "the model"  # the origin of a cost that its backend does not share out among nodes
+
+
 class Cost(NamedTuple):
     """What one kernel takes in a run, over all the times that it is called."""
 
@@ -81,7 +84,7 @@ class Executable(ABC):
 
     def profile(self, *inputs: Array, runs: int = 10) -> list[Cost]:
         """Run `runs` times, and tell where the time of one run goes."""
-        return [Cost("the model", "all", timeit.timeit(lambda: self(*inputs), number=runs) / runs)]
+        return [Cost(UNDIVIDED, "all", timeit.timeit(lambda: self(*inputs), number=runs) / runs)]
 
 
 class Backend(ABC):

@@ -145,7 +145,7 @@ def _strength(key: str, label: str) -> int:
 
 def _matches_nothing(key: str, labels: Sequence[str]) -> StropError:
     names, operators = zip(*map(_name_and_operator, labels), strict=True) if labels else ((), ())
-    remedy = did_you_mean(key, names) or f"The model's operators are {sorted(set(operators))}."
+    remedy = did_you_mean(key, [*names, *operators]) or f"The model's operators are {sorted(set(operators))}."
     return StropError(f"The rule for {key!r} matches no node's name or operator.", remedy=remedy)
 
 

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 from contextvars import copy_context
 from typing import Any
 
-from strop.compiler.backend import Backend, Cost, Executable, Program
+from strop.compiler.backend import UNDIVIDED, Backend, Cost, Executable, Program
 from strop.compiler.partition import HOST, Move, Partition, Stage
 from strop.graph import ops
 from strop.graph.core import last_change, trace
@@ -119,7 +119,9 @@ class Staged(Executable):
             arrays = [self._backends[step.backend].download(tensors[x], x.type) for x in step.reads]
             parts = self._compiled[step].profile(*arrays, runs=runs)
             scale = (stop - start) / (sum(part.seconds for part in parts) or 1)
+            span = " to ".join(dict.fromkeys(map(str, step.nodes[:1] + step.nodes[-1:])))
             for part in parts:
-                costs.append(part._replace(seconds=part.seconds * scale, start=start))
+                name = span if span and part.origin == UNDIVIDED else part.origin
+                costs.append(part._replace(origin=name, seconds=part.seconds * scale, start=start))
                 start += part.seconds * scale
         return costs
