@@ -5,6 +5,7 @@ import sys
 
 import numpy as np
 import pytest
+from ini_models import ini_text
 from text_models import classifier, judge, samples
 
 import strop
@@ -66,6 +67,14 @@ def test_tensors_that_do_not_fit_change_nothing(tmp_path, change, message):
         one.evaluate(own | {"w2": own["w2"] + 1} | change)
     assert np.array_equal(one.tensors()["w2"], own["w2"])
     assert not (tmp_path / "tuned.onnx").exists()
+
+
+def test_the_starting_weights_are_never_the_output(tmp_path):
+    (tmp_path / "net.ini").write_text(ini_text("in input input_shape=1:1:4", "fc fully_connected unit=2"))
+    strop.load(tmp_path / "net.ini").save(weights := tmp_path / "start.bin")
+    trainer = strop.Trainer(strop.load(tmp_path / "net.ini", weights=weights), "mse")
+    with pytest.raises(strop.StropError, match="cannot be the output"):
+        Device(trainer, (np.ones((2, 1, 1, 4), "f"), np.ones((2, 1, 1, 2), "f")), weights)
 
 
 def test_the_starting_file_is_never_the_output(tmp_path):

@@ -14,6 +14,7 @@ import numpy as np
 from strop.data import Loader
 from strop.errors import StropError
 from strop.graph.types import Array
+from strop.system.destinations import require_destination
 from strop.training.fitting import Listener, Progress
 from strop.training.objective import Metrics
 from strop.training.trainer import Trainer
@@ -34,8 +35,8 @@ class Device:
             raise StropError(f"{trainer!r} is not a trainer.", remedy="Pass a strop.Trainer.")
         self._trainer, self._output = trainer, Path(output)
         self._options: dict[str, Any] = {"epochs": 1} | options
-        if self._output.resolve() == trainer.model.network.file.path.resolve():
-            raise StropError(f"Each round starts from {output}, so it cannot be the output.", remedy="Name another.")
+        file, remedy = trainer.model.network.file, "Each round starts from it, so it cannot be the output."
+        require_destination(self._output, sparing=[file.path, *file.data_files], remedy=remedy)
         if "checkpoint" in options:
             raise StropError("A round keeps no checkpoint: the server holds the fleet's progress.")
         # Left to itself, `fit` would give each device a head for the classes that it happens to have.
