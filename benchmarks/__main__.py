@@ -3,7 +3,8 @@
 import argparse
 import json
 import sys
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from pathlib import Path
 
 from benchmarks import infer, machine, report, train
 from benchmarks.files import ensure_exported
@@ -20,7 +21,7 @@ def positive(text: str) -> int:
 
 
 def parse_arguments() -> argparse.Namespace:
-    names = list(dict.fromkeys([*(sample.suite for sample in SAMPLES), *(sample.name for sample in SAMPLES)]))
+    names = list(dict.fromkeys(name for job in (*WORKLOADS, *SAMPLES) for name in (job.suite, job.name)))
     optional = ["strop", "strop-float32", "openvino"]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
@@ -29,20 +30,21 @@ def parse_arguments() -> argparse.Namespace:
     add("--skip", nargs="+", choices=optional, default=[], metavar="SIDE", help="leave out: %(choices)s")
     add("--compile", action="store_true", help="also train with torch.compile, which needs a C++ compiler")
     add("--threads", type=positive, default=2, help="threads for each side (default: %(default)s)")
-    add("--rounds", type=positive, default=7, help="turns that each side takes (default: %(default)s)")
+    add("--rounds", type=positive, default=5, help="turns that each side takes (default: %(default)s)")
     add("--batch", type=positive, help="train at this batch size instead of each workload's own")
+    add("--chart", type=Path, metavar="FILE", help="also draw the speed-ups, as .svg or .png")
     add("--json", action="store_true", help="print JSON instead of Markdown")
     return parser.parse_args()
 
 
-def run(job: Workload | Sample, options: argparse.Namespace) -> Result:
+def run(job: Workload | Sample, options: argparse.Namespace, batch: int | None = None) -> Result:
     print(f"{job.suite}: {job.name}", file=sys.stderr)
     result = Result(job.name, job.suite, job.batch)
     try:
         if isinstance(job, Workload):
             sides = [side for side in train.SIDES if side.name not in options.skip]
             sides += [train.COMPILED_PYTORCH] if options.compile else []
-            result.batch = options.batch or job.batch
+            result.batch = batch or options.batch or job.batch
             result.sides = train.measure(job, sides, result.batch, options.threads, options.rounds)
         else:
             result.tolerance = job.tolerance
@@ -77,14 +79,21 @@ def main() -> int:
     if not CORPUS.is_dir():
         print(f"leaving out the sample files: {CORPUS} is missing", file=sys.stderr)
         samples = [sample for sample in samples if sample.workload]
-    ensure_exported({sample.workload: None for sample in samples if sample.workload})
+    ensure_exported(dict.fromkeys([*workloads, *(sample.workload for sample in samples if sample.workload)]))
     if options.task == "export":
         print(*(workload.path(".onnx") for workload in workloads), sep="\n")
         return 0
 
     jobs = {"train": workloads, "infer": samples}
     results = {task: [run(job, options) for job in own] for task, own in jobs.items() if options.task in (task, None)}
+    if "train" in results and "batch32" in options.only:  # Memory should not grow with the batch.
+        (mobilenet,) = (workload for workload in WORKLOADS if workload.name == "mobilenetv2")
+        results["train"].append(run(replace(mobilenet, suite="batch32"), options, batch=32))
     (print_json if options.json else print_markdown)(results, options.threads)
+    if options.chart:
+        from benchmarks.chart import draw  # It imports Matplotlib.
+
+        draw(results, options.chart)
 
     failures = [
         f"failed: {task} {result.name}: {problem}"

@@ -22,7 +22,7 @@ Outputs = np.ndarray | Sequence[np.ndarray]
 
 
 def measure(sample: Sample, skipped: Collection[str], threads: int, rounds: int) -> dict[str, Figures]:
-    """Each side's time at the better of one thread and `threads`, and its worse error of the two."""
+    """Each side's time and worst error. A peer gets the better of one thread and `threads`; Strop chooses by itself."""
     sides = [OWN_RUNTIMES[sample.model.suffix], OPENVINO, *STROP_SIDES]
     if sample.options:  # ONNX Runtime has no such setting, and keeps its own.
         sides[1:] = [replace(side, options=sample.options) for side in sides[1:3]]
@@ -33,7 +33,7 @@ def measure(sample: Sample, skipped: Collection[str], threads: int, rounds: int)
         entries = {}
         for side in (side for side in sides if side.name not in skipped):
             try:
-                for count in sorted({1, threads}):
+                for count in sorted({1, threads}) if side.is_peer else [threads]:
                     entries[side.name, count] = stack.enter_context(launch(side, replace(job, threads=count), cache))
             except WorkerError:
                 if side.runner != "openvino":

@@ -59,7 +59,7 @@ class Sample:
 
 def _samples() -> Iterator[Sample]:
     core = [workload for workload in WORKLOADS if workload.suite == "core"]
-    yield from (Sample(each.name, each.suite, each.path(".onnx"), 1, each) for each in WORKLOADS)
+    yield from (Sample(each.name, each.suite, each.path(".onnx"), 1, each) for each in core)
     for suite, names, suffix in (
         ("tflite", TFLITE, ".tflite"),
         ("other", OTHER_TFLITE, ".tflite"),
