@@ -18,7 +18,7 @@ from strop import backends
 from strop.backends import create_backend
 from strop.backends.conformance import CHECKS
 from strop.cli import main
-from strop.compiler.backend import Program
+from strop.compiler.backend import Config, Program
 from strop.graph.core import Variable, trace
 from strop.graph.host import Host
 from strop.graph.types import type_of
@@ -140,3 +140,11 @@ def test_the_backend_in_the_docs(tmp_path, monkeypatch):
     assert_close([strop.load(path, backends=[name])(x)], [np.tanh(x @ w)])
     graph = json.loads(CliRunner().invoke(main, ["inspect", str(path), "--backend", name, "--graph", "--json"]).output)
     assert [box["backend"] for box in graph["boxes"] if box["kind"] == "node"] == [name, "cpu"]
+
+
+@pytest.mark.parametrize("kind", ["Conv", "Elementwise"])
+def test_a_backend_with_no_matrix_product_still_has_its_duties_checked(kind):
+    backend = create_backend("reference", 1)
+    backend.config = Config("narrow", supports=lambda x: x.primitive.is_view or type(x.primitive).__name__ == kind)
+    duties = ("results belong", "a changed weight", "updates read", "threads can", "stages pass")
+    assert [check(backend) for name, check in CHECKS.items() if name.startswith(duties)] == [True] * 5

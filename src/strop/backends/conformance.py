@@ -5,9 +5,11 @@ A check passes over what the backend says that it does not support, and then ret
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.testing import assert_allclose, assert_array_equal, assert_equal, assert_raises
@@ -16,7 +18,7 @@ from strop.compiler.backend import Backend, Executable, Program
 from strop.compiler.partition import can_run
 from strop.errors import DeadlineError, StropError
 from strop.graph import ops
-from strop.graph.core import Value, Variable, trace
+from strop.graph.core import Graph, Value, Variable, trace
 from strop.graph.gradient import value_and_gradients
 from strop.graph.quantization import Dequantize, Quantize
 from strop.graph.scan import Results, flat
@@ -50,11 +52,30 @@ def _normal(*shape: int) -> Array:
     return np.random.default_rng(shape).standard_normal(shape, np.float32)
 
 
+def _supports(backend: Backend, graph: Graph) -> bool:
+    return all(can_run(backend.config, node) for node in graph.nodes if node.inputs)
+
+
 def _compiled(backend: Backend, function: Function, *arrays: Array, updated: tuple[Variable, ...] = ()) -> Executable:
     graph = trace(function, map(type_of, arrays))
-    if not all(can_run(backend.config, node) for node in graph.nodes if node.inputs):
+    if not _supports(backend, graph):
         raise _Unsupported
     return backend.compile(Program(graph, updated))
+
+
+def _convolved(a: Any, b: Any) -> Any:
+    """A matrix product, which in a graph is a 1x1 convolution."""
+    if not isinstance(a, Value):
+        return a @ b
+    return ops.conv(a.reshape(1, 1, 4, 4), b.reshape(1, 1, 4, 4), ops.sliding_window((1, 1))).reshape(4, 4)
+
+
+def _product(backend: Backend) -> Callable[[Any, Any], Any]:
+    """Some product of two 4x4 values or arrays that the backend has. Its duties hold whatever it computes."""
+    for product in (operator.matmul, _convolved, operator.mul):
+        if _supports(backend, trace(product, [type_of(_normal(4, 4))] * 2)):
+            return product
+    raise _Unsupported
 
 
 def _assert_close(found: Sequence[Array], expected: Sequence[Array]) -> None:
@@ -126,37 +147,37 @@ _values("while", lambda x: ops.while_loop(lambda c: [ops.max(c[1]) < 99, c[1] * 
 
 @_duty
 def _results_belong_to_the_caller(backend: Backend) -> None:
-    x = _normal(4, 4)
-    program = _compiled(backend, lambda x: [x, x @ x], x)
+    x, times = _normal(4, 4), _product(backend)
+    program = _compiled(backend, lambda x: [x, times(x, x)], x)
     first = program(x)
     program(x * 2)
-    _assert_close(first, [x, x @ x])
+    _assert_close(first, [x, times(x, x)])
     first[0][...] = 0
     assert_array_equal(x, _normal(4, 4))
 
 
 @_duty
 def _a_changed_weight_is_seen(backend: Backend) -> None:
-    x, weight = _normal(3, 4), Variable("weight", _normal(4, 5))
+    x, weight, times = _normal(4, 4) + 1, Variable("weight", _normal(4, 4)), _product(backend)
     weight.arrange((1, 0))
-    program = _compiled(backend, lambda x: x @ weight.value, x)
+    program = _compiled(backend, lambda x: times(x, weight.value), x)
     for scale in (1, 2, 3):
-        weight.assign(_normal(4, 5) * scale)
-        _assert_close(program(x), [x @ _normal(4, 5) * scale])
+        weight.assign(_normal(4, 4) * scale)
+        _assert_close(program(x), [times(x, _normal(4, 4) * scale)])
 
 
 @_duty
 def _updates_read_the_old_contents(backend: Backend) -> None:
-    x = _normal(4, 4) / 2
+    x, times = _normal(4, 4) / 2, _product(backend)
     a, b = Variable("a", x.copy()), Variable("b", np.eye(4, dtype=np.float32))
     a.arrange((1, 0))
-    step = _compiled(backend, lambda x: [a.value, b.value @ x, a.value @ a.value], x, updated=(a, b))
-    reader, old = _compiled(backend, lambda x: x @ a.value, x), [a.read(), b.read()]
+    step = _compiled(backend, lambda x: [a.value, times(b.value, x), times(a.value, a.value)], x, updated=(a, b))
+    reader, old = _compiled(backend, lambda x: times(x, a.value), x), [a.read(), b.read()]
     for _ in range(2):
         version = a.version
         _assert_close(step(x), old[:1])
-        old = [old[1] @ x, old[0] @ old[0]]
-        _assert_close([*reader(x), a.read(), b.read()], [x @ old[0], *old])
+        old = [times(old[1], x), times(old[0], old[0])]
+        _assert_close([*reader(x), a.read(), b.read()], [times(x, old[0]), *old])
         assert_equal(a.version > version, True, "An update must call graph.core.changed.")
 
 
@@ -185,15 +206,15 @@ def _a_time_limit_changes_nothing(backend: Backend) -> None:
 
 @_duty
 def _threads_can_share_a_program(backend: Backend) -> None:
-    inputs = [_normal(4, 4) * n for n in range(16)]
-    program = _compiled(backend, lambda x: x @ x @ x, inputs[0])
+    inputs, times = [_normal(4, 4) * n for n in range(16)], _product(backend)
+    program = _compiled(backend, lambda x: times(times(x, x), x), inputs[0])
     with ThreadPoolExecutor(4) as pool:
-        _assert_close([y for (y,) in pool.map(program, inputs)], [x @ x @ x for x in inputs])
+        _assert_close([y for (y,) in pool.map(program, inputs)], [times(times(x, x), x) for x in inputs])
 
 
 @_duty
 def _stages_pass_tensors(backend: Backend) -> None:
-    x = _normal(4, 4)
-    program = _compiled(backend, lambda x: x @ x, x)
+    x, times = _normal(4, 4), _product(backend)
+    program = _compiled(backend, lambda x: times(x, x), x)
     results = program.on_tensors(program.on_tensors([backend.upload(x)]))
-    _assert_close(list(map(partial(backend.download, type=type_of(x)), results)), [x @ x @ x @ x])
+    _assert_close(list(map(partial(backend.download, type=type_of(x)), results)), [times(times(x, x), times(x, x))])
