@@ -124,7 +124,7 @@ def train(path: Path, budget):
 @pytest.mark.parametrize("mixes_samples", [False, True], ids=["in pieces", "as a whole"])
 def test_the_smallest_budget_that_is_offered_is_kept(tmp_path, mixes_samples):
     path = deep_network(tmp_path / "deep.onnx", mixes_samples)
-    smallest = re.search(r"StropError: .*smallest that would do is (\d+)MB", train(path, "20MB"))[1]
+    smallest = re.search(r"BudgetError: .*smallest that would do is (\d+)MB", train(path, "20MB"))[1]
     unbounded, *expected = train(path, None)
     peak, *results = train(path, f"{smallest}MB")
     assert peak <= int(smallest) * 1e6 < (unbounded * 0.6 if mixes_samples else 3e8)
