@@ -52,7 +52,7 @@ class Sample:
         random, arrays = np.random.default_rng(0), []
         for at, (name, dtype, declared) in enumerate(strop.load(self.model).inputs):
             shape = SHAPES[self.name] if self.name in SHAPES and not at else [n or 1 for n in declared]
-            values = random.random(shape) if dtype.kind == "f" else random.integers(100, size=shape)
+            values = random.uniform(-1, 1, shape) if dtype.kind == "f" else random.integers(100, size=shape)
             arrays.append(np.asarray(16000 if name == "sr" else values, dtype))
         return tuple(arrays)
 

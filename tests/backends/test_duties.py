@@ -1,5 +1,6 @@
 """What generated code owes its users: its own memory only, the same bits each time, and a quiet, unchanged host."""
 
+import copy
 import ctypes
 import math
 import mmap
@@ -64,8 +65,8 @@ def test_kernels_touch_only_their_own_memory(case, monkeypatch):
     for at_end in (True, False):
         monkeypatch.setattr(workspace, "aligned_empty", lambda size, at_end=at_end: fenced(size, at_end))
         inputs = [fenced(x.nbytes, at_end).view(x.dtype).reshape(x.shape) for x in case.inputs]
-        for copy, x in zip(inputs, case.inputs, strict=True):
-            copy[...] = x
+        for guarded, x in zip(inputs, case.inputs, strict=True):
+            guarded[...] = x
         executable = create_backend("cpu", 2).compile(Program(graph))
         assert_close(executable(*inputs), expected, 2e-5)
 
@@ -228,7 +229,9 @@ def test_arrays_that_do_not_fit_never_reach_a_kernel():
     assert (executable.attempt((X,)), executable.attempt((X, W, W))) == (None, None)
     with pytest.raises(ValueError, match="C-contiguous"):
         executable(X.T, W)
-    assert_close(executable(X.view(np.dtype("f4", metadata={"copy": 1})), W), executable.attempt((X, W)), 0)
+    assert_close(executable.attempt((X.view(copy.deepcopy(X.dtype)), W)), executable(X, W), 0)
+    counts = np.arange(3, dtype=np.longlong)
+    assert compiled(lambda x: x + 1, counts.astype(np.long))(counts)[0].tolist() == [1, 2, 3]
 
 
 @pytest.mark.parametrize(("early", "late", "best"), [(2, 2, 1), (0.5, 0.5, 4), (0.5, 1000, 1)])

@@ -364,12 +364,15 @@ class _Array(IntEnum):
 
 
 _CONTIGUOUS_AND_ALIGNED = 0x101
+_BYTE_ORDER = 10  # the place of that character in a dtype, after its header
 
 
 def expectations(types: Sequence[TensorType]) -> Array:
-    """For each array, a row of equal length: that length, its class, its dtype, its rank and its shape."""
+    """For each array, a row of equal length: that length, its class, its dtype's class, its rank and its shape."""
     length = 4 + max((len(each.shape) for each in types), default=0)
-    rows = [[length, id(np.ndarray), id(each.dtype), len(each.shape), *each.shape, *[0] * length] for each in types]
+    rows = [
+        [length, id(np.ndarray), id(type(each.dtype)), len(each.shape), *each.shape, *[0] * length] for each in types
+    ]
     return np.array([row[:length] for row in rows], np.int64)
 
 
@@ -393,7 +396,9 @@ def _check_arrays(code: Builder, job: Pointer) -> None:
         array, row = _array(code, job, at), code.offset(table, at * code.read(table))
         with provided(code.read(array, _Array.CLASS).equals(code.read(row, 1))):
             rank, flags = code.read(array, _Array.RANK) & 0xFFFFFFFF, code.read(array, _Array.FLAGS)
-            alike = code.read(array, _Array.DTYPE).equals(code.read(row, 2)) & rank.equals(code.read(row, 3))
+            dtype = code.pointer(code.read(array, _Array.DTYPE) + object.__basicsize__, INT64)
+            alike = code.read(dtype, _Array.CLASS).equals(code.read(row, 2)) & rank.equals(code.read(row, 3))
+            alike &= code.read(dtype._replace(dtype=BYTE), _BYTE_ORDER).differs(ord(">"))
             with provided(alike & (flags & _CONTIGUOUS_AND_ALIGNED).equals(_CONTIGUOUS_AND_ALIGNED)):
                 shape = code.pointer(code.read(array, _Array.SHAPE), INT64)
 

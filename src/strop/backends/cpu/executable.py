@@ -34,7 +34,7 @@ class CompiledProgram(Executable):
 
     def __call__(self, *inputs: Array) -> list[Array]:
         results = self.attempt(inputs)
-        if results is None:  # native code knows a dtype only by its address
+        if results is None:  # an equal dtype may be of another class, as C's long long is beside its long
             pairs = zip(inputs, self._takes, strict=True)
             results = self.attempt(tuple(x.view(t.dtype, np.ndarray) if x.dtype == t.dtype else x for x, t in pairs))
         if results is None:

@@ -38,7 +38,6 @@ class Routine:
         """`types` are those of the arrays that a run is given."""
         self.arena, self.pool = workspace.reserve(plan), shared_pool(plan.target)
         self._words, self._expected = np.zeros(len(Job), np.int64), expectations(types)
-        self._types = types  # the table holds the addresses of their dtypes
         self._callbacks: list[object] = []
         self._errors: list[BaseException] = []
         self.assembly = Assembly(plan, block, len(types), lasting, self._callback)
