@@ -174,6 +174,17 @@ def test_mistakes_are_named_and_write_nothing(tmp_path):
     assert not path.exists()
 
 
+@pytest.mark.parametrize("suffix", [".onnx", ".tflite"])
+def test_the_preprocessing_is_recorded(tmp_path, suffix):
+    (tmp_path / "pictures" / "any").mkdir(parents=True)
+    Image.fromarray(np.load(demo.PICTURES)["x"][0, 0]).save(tmp_path / "pictures" / "any" / "0.png")
+    source, result = tmp_path / f"float{suffix}", tmp_path / f"int8{suffix}"
+    strop.load(demo.MODEL).save(source)
+    strop.quantize(source, result, tmp_path / "pictures", preprocessing="0..1", **LOADING)
+    model = strop.load(result)
+    assert (model.preprocessing.std, model.labels) == ((255,), strop.load(source).labels)
+
+
 def test_a_folder_of_pictures_and_a_loader(tmp_path):
     arrays = np.load(demo.PICTURES)
     x, y, labels = arrays["x"][:40], arrays["y"][:40], strop.load(demo.MODEL).labels

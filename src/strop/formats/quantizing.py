@@ -71,7 +71,8 @@ class Quantizer(ABC):
         """Follow the plan, and store the other large weights as int8. Returns how many weights are now quantised."""
 
     @abstractmethod
-    def save(self, path: Path) -> None: ...
+    def save(self, path: Path, preprocessing: str | None) -> None:
+        """Write the file, with this description of its preprocessing."""
 
 
 def weight_grid(weights: Weights) -> Grid:

@@ -71,7 +71,7 @@ def quantize(
         count = quantizer.rewrite(plan)
         if not count:
             raise UnsupportedError(f"None of its layers has {FEWEST_ELEMENTS} or more stored float32 weights.")
-    quantizer.save(destination)
+    quantizer.save(destination, before.network.file.preprocessing)
 
     after = load(destination, **loading)
     report = {
@@ -119,7 +119,7 @@ class _Samples:
         elif isinstance(data, np.ndarray | Mapping):  # inputs alone
             producer, dims = Arrays(data), None
         else:
-            producer, dims = open_producer(model, data, preprocessing)
+            producer, dims = open_producer(model, data, preprocessing, remember=preprocessing is not None)
         declared = next((each.shape[0] for each in model.inputs if len(each.shape) > 1), None)
         # Arrays are in the model's layout, which may be time-major.
         if isinstance(producer, Arrays | NumpyFile) and not isinstance(data, Loader):

@@ -208,6 +208,10 @@ def write_annotations(model: ModelProto, labels: list[str] | None, preprocessing
     """What has not changed is left as it is."""
     if labels != _read_labels(model):
         _write_entry(model, _LABELS, None if labels is None else json.dumps(labels, ensure_ascii=False))
+    write_preprocessing(model, preprocessing)
+
+
+def write_preprocessing(model: ModelProto, preprocessing: str | None) -> None:
     if preprocessing != _read_entry(model, _PREPROCESSING):
         _write_entry(model, _PREPROCESSING, preprocessing)
 

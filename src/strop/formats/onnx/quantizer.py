@@ -12,7 +12,7 @@ from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper, versi
 
 from strop.errors import UnsupportedError
 from strop.formats.onnx.external import ExternalData, is_external
-from strop.formats.onnx.file import OnnxFile
+from strop.formats.onnx.file import OnnxFile, write_preprocessing
 from strop.formats.onnx.protos import (
     all_graphs,
     count_readers,
@@ -223,7 +223,8 @@ class OnnxQuantizer(Quantizer):
         _keep_read(graph.initializer, counts)
         _keep_read(graph.value_info, counts)
 
-    def save(self, path: Path) -> None:
+    def save(self, path: Path, preprocessing: str | None) -> None:
+        write_preprocessing(self._model, preprocessing)
         large = [tensor for tensor in stored_tensors(self._graph).values() if len(tensor.raw_data) > 1024]
         if sum(len(tensor.raw_data) for tensor in large) > MOST_BYTES_INSIDE:
             self._external.save(self._model, map(_moved_out, large), path)

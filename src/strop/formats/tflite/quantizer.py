@@ -20,6 +20,7 @@ from strop.formats.quantizing import (
     weight_grid,
 )
 from strop.formats.tflite.file import TfliteFile
+from strop.formats.tflite.metadata import annotated
 from strop.formats.tflite.parser import Operator
 from strop.formats.tflite.schema import Table, generated, numbers
 from strop.formats.tflite.tensors import Tensor
@@ -229,10 +230,11 @@ class TfliteQuantizer(Quantizer):
         for table in operators:
             table.opcodeIndex = places[table.opcodeIndex]
 
-    def save(self, path: Path) -> None:
+    def save(self, path: Path, preprocessing: str | None) -> None:
         container = self._file.container
+        archive = annotated(container.archive, [], None, preprocessing)
         with atomic_write(path) as file:
-            container.write(file, self._draft.model, self._draft.contents, container.archive)
+            container.write(file, self._draft.model, self._draft.contents, archive)
 
 
 def _first_version(name: str) -> int:
