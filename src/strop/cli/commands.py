@@ -46,7 +46,7 @@ def inspect(
     as_json: bool,
     **loading: Any,
 ) -> None:
-    """Show the tensors and layers of MODEL, and a training step's memory."""
+    """Show MODEL's tensors and layers, and a training step's memory."""
     from strop.cli import backends, display
     from strop.training.summary import summarise
 

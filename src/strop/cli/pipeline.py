@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 MOST_VALUES = 1024
 
 
-@click.command()
+@click.command(short_help="Run a stream through models, from a gst-launch DESCRIPTION.")
 @click.argument("description", nargs=-1, required=True)
 @click.option("--seconds", type=click.FloatRange(min=0), default=math.inf, help="Stop after this long.")
 @click.option("--full", is_flag=True, help=f"Print the values of tensors that have more than {MOST_VALUES}, too.")

@@ -10,7 +10,7 @@ import strop
 from strop.cli import options
 
 
-@click.command()
+@click.command(short_help="Write a float MODEL as int8.")
 @options.model
 @click.argument("data", type=options.FILE, required=False)
 @click.option("-o", "--output", type=options.FILE, required=True, help="The new file, in the format of MODEL.")

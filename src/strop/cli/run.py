@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 ROWS_SHOWN = 10
 
 
-@click.command()
+@click.command(short_help="Run MODEL on pictures, sounds, texts, tables or arrays.")
 @options.model
 @click.argument("data", type=options.FILE, nargs=-1)
 @click.option("--text", "texts", multiple=True, help="A text to run, for a model that has a tokenizer; repeat it.")

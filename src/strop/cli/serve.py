@@ -23,7 +23,7 @@ def _limits(_context: click.Context, _option: click.Parameter, values: tuple[str
     return {name.strip().replace("-", "_"): int(number) for name, _, number in pairs}
 
 
-@click.command()
+@click.command(short_help="Serve models over HTTP and gRPC.")
 @click.argument("models", metavar="MODEL_OR_FOLDER...", type=options.FILE, nargs=-1)
 @click.option("--host", default="127.0.0.1", show_default=True, help="Any other address needs a token or --no-token.")
 @click.option("--http-port", type=PORT, default=8000, show_default=True, help="0 picks a free port.")
