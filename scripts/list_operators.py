@@ -70,7 +70,7 @@ def meaning_of(schema: defs.OpSchema) -> str:
     try:
         _LOADERS[schema.domain](schema.domain, schema.name, schema.since_version)
     except NotImplementedError:
-        return "nothing: not supported"
+        return "nothing: an error on the first call"
     return "host calls"
 
 
