@@ -44,7 +44,9 @@ def ceil_div(a: int, b: int) -> int:
 
 def full_lanes(nest: Nest, target: Target) -> int:
     """Narrow elements do not get more lanes, so that every term of a nest has the same number."""
-    floats = [term.dtype.itemsize for term in nest.terms if term.dtype.kind == "f" or term.op == "reduce"]
+    # A product keeps its lanes whatever its epilogue computes in.
+    wide = "" if factors(nest) else "f"
+    floats = [term.dtype.itemsize for term in nest.terms if term.dtype.kind == wide or term.op == "reduce"]
     return target.vector_bytes // max([4, *floats])
 
 
@@ -254,6 +256,6 @@ def _windows(nest: Nest, kept: Sequence[int], reduced: Sequence[int]) -> list[tu
         taps, positions = sorted((b, a), key=lambda loop: nest.sizes[loop])
         for operand, access in enumerate(nest.accesses):
             p, q = abs(access.strides[taps]), abs(access.strides[positions])
-            if nest.sizes[taps] <= 11 and p and q and (q in (p, 2 * p) or p == 2 * q):
+            if nest.sizes[taps] <= 11 and p and q and (q in (p, 2 * p) or p in (2 * q, 3 * q, 4 * q)):
                 found.append((taps, positions, operand))
     return found
