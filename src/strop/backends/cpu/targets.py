@@ -17,7 +17,7 @@ class Target(NamedTuple):
     vector_bytes: int
     registers: int
     masks: bool  # whether part of a vector can be loaded or stored in one instruction
-    spare: int  # registers that a tile must leave for broadcasts and products
+    spare: int  # registers that a tile must leave for broadcasts and products; LLVM spills from an exact fit
     dots: tuple[str, ...] = ()  # its dot-product instructions
 
     def extended(self, name: str, feature: str, dot: str) -> Target:
@@ -43,7 +43,7 @@ TARGETS = (
     _VNNI.extended("avx512-bf16", "avx512bf16", "dot_bf16"),
     _VNNI,
     _AVX512,
-    Target("avx2", _X86, "avx2 fma f16c", 32, 16, masks=True, spare=1, dots=_PAIRS),
+    Target("avx2", _X86, "avx2 fma f16c", 32, 16, masks=True, spare=2, dots=_PAIRS),
     Target("sse", _X86, "sse4.1 sse4.2", 16, 16, masks=False, spare=2, dots=_PAIRS),
     _NEON.extended("neon-dot", "dotprod", "dot_s8_s8"),
     _NEON,
