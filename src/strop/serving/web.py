@@ -48,7 +48,7 @@ class _Connection(HttpToolsProtocol):
         self.transport.write(STATUS_LINE[status.http] + head + body)
         self.transport.close()
 
-    def data_received(self, data: bytes) -> None:
+    def data_received(self, data: bytes | memoryview) -> None:
         if self._head_bytes is not None:
             self._head_bytes += len(data)
         super().data_received(data)
