@@ -15,9 +15,9 @@ import numpy as np
 
 from strop.compiler.patterns import operands_of
 from strop.graph import ops
-from strop.graph.core import Graph, Node, Value, Values
+from strop.graph.core import Graph, Node, Value, Values, behind_views
 from strop.graph.matmul import MatMul
-from strop.graph.quantization import Dequantize, Quantize, behind_views
+from strop.graph.quantization import Dequantize, Quantize
 from strop.graph.scan import Scan
 from strop.graph.types import FLOAT32, INT32, INT64, Array, DType, compact, replace_axis
 from strop.graph.window import Conv

@@ -334,6 +334,12 @@ class Graph:
         return [held[value] for value in self.outputs]
 
 
+def behind_views(x: Value) -> Value:
+    while x.node.primitive.is_view:
+        (x,) = x.node.inputs
+    return x
+
+
 def trace(function: Callable[..., Value | Sequence[Value]], types: Iterable[TensorType]) -> Graph:
     """The graph that `function` builds when it is called on inputs of these types."""
     inputs = [Input(each)() for each in types]

@@ -10,7 +10,7 @@ import numpy as np
 from strop.errors import ShapeError
 from strop.graph import ops
 from strop.graph.composites import Activation, Composite
-from strop.graph.core import Gradients, Node, Value, Values
+from strop.graph.core import Gradients, Node, Value, Values, behind_views
 from strop.graph.elementwise import shift_right
 from strop.graph.movement import broadcast_shapes, with_batch
 from strop.graph.types import INT32, INT64, DType, TensorType
@@ -139,12 +139,6 @@ def is_measured(x: Value) -> bool:
     x = behind_views(x)
     factors = x.node.inputs if x.node.primitive.title == "multiply" else (x,)
     return any(isinstance(behind_views(each).node.primitive, Measured) for each in factors)
-
-
-def behind_views(x: Value) -> Value:
-    while x.node.primitive.is_view:
-        (x,) = x.node.inputs
-    return x
 
 
 def is_rounding(node: Node) -> bool:

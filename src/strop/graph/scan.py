@@ -12,7 +12,7 @@ import numpy as np
 
 from strop.errors import ShapeError
 from strop.graph.batching import vectorize
-from strop.graph.core import Constant, Gradients, Graph, Input, Primitive, Pullback, Value, Values
+from strop.graph.core import Constant, Gradients, Graph, Input, Primitive, Pullback, Value, Values, behind_views
 from strop.graph.gradient import linearize, or_zeros
 from strop.graph.movement import full, moveaxis, with_batch
 from strop.graph.types import Array, TensorType
@@ -182,8 +182,7 @@ def _captured(body: Graph) -> list[Value]:
     captured: dict[Value, None] = {}
     for value in read:
         if value not in varying:
-            while value.node.primitive.is_view:
-                (value,) = value.node.inputs
+            value = behind_views(value)
             if not isinstance(value.node.primitive, Constant):
                 captured[value] = None
     return list(captured)

@@ -56,9 +56,9 @@ def within_budget(
     """
     best: tuple[int, Program] | None = None
     for approach in _approaches(splits):
-        program = build(approach)
         if approach.segments > 1 and not backward:
             break  # there is no way back to recompute on
+        program = build(approach)
         limit, taken = _limits(backend, budget, spare)
         program = dataclasses.replace(program, room=limit - taken)
         needed = backend.working_memory(program)

@@ -30,7 +30,6 @@ class CompiledProgram(Executable):
         self._frozen = list({x for x in read if isinstance(x, Variable)})
         self._prepared: list[int] | None = None  # the versions of those, when the setup last ran
         self._checked: object = None  # the last change to any variable, when they were last looked at
-        self._paged = plan.paged
 
     def __call__(self, *inputs: Array) -> list[Array]:
         results = self.attempt(inputs)
@@ -48,7 +47,7 @@ class CompiledProgram(Executable):
             results.append(np.empty(shape, dtype))
         try:
             with self.workspace.lock:
-                if self._paged:
+                if self.plan.paged:
                     self.workspace.release()
                     self.workspace.paged_arena.grow(self.plan.arena_bytes)  # a forked child has none yet
                 if self._checked is not last_change[0]:

@@ -17,7 +17,7 @@ from strop.backends.cpu import dots, scalar
 from strop.backends.cpu.builder import BYTE, Builder, Pointer, Reg
 from strop.backends.cpu.driver import kernel_function, operand_pointer, scratch_pointer
 from strop.backends.cpu.products import copy_nest, dense_strides
-from strop.backends.cpu.schedule import SCRATCH_BYTES, Schedule, streaming
+from strop.backends.cpu.schedule import SCRATCH_BYTES, Schedule, ceil_div, streaming
 from strop.backends.cpu.tile import Point, Tile
 from strop.compiler.steps import Access, Nest
 from strop.graph.reduction import neutral
@@ -265,7 +265,7 @@ class _Loops:
             return self.combined(sums, part)
 
         # Rounding errors pile up in a long sum, so it is made of shorter ones that each start from nothing.
-        inner = math.prod(-(-self.schedule.block[each] // self.schedule.tile[each]) for each in loops[1:])
+        inner = math.prod(ceil_div(self.schedule.block[each], self.schedule.tile[each]) for each in loops[1:])
         run = step * max(1, _LONG_SUM // 4 // inner)
         if whole == step:
             totals = visit(0, step, totals)

@@ -14,13 +14,13 @@ from collections.abc import Callable, Sequence
 from strop.compiler.backend import Program
 from strop.compiler.fusion import loops, nodes
 from strop.compiler.fusion.expressions import find_expressions, place_expression
-from strop.compiler.fusion.placement import Placement, finish, viewed_value
+from strop.compiler.fusion.placement import Placement, finish
 from strop.compiler.fusion.updates import write_back
 from strop.compiler.layout import row_major
 from strop.compiler.lowering.primitives import Contract, Mix, Packed, Words
 from strop.compiler.steps import Argument, Block, View
 from strop.graph.control import Cond, While
-from strop.graph.core import Graph, Node, Value
+from strop.graph.core import Graph, Node, Value, behind_views
 from strop.graph.indexing import Gather, Scatter, ScatterAdd
 from strop.graph.movement import Assemble
 from strop.graph.recompute import Reread
@@ -58,7 +58,7 @@ class _Walk:
         waiting: dict[Value, list[int]] = {}
         for at, output in enumerate(graph.outputs):
             if output.size:
-                waiting.setdefault(viewed_value(output), []).append(at)
+                waiting.setdefault(behind_views(output), []).append(at)
 
         def announce(values: Sequence[Value]) -> None:
             for value in values:

@@ -7,11 +7,11 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from strop.compiler.fusion.group import Group, Member, first_along
-from strop.compiler.fusion.placement import Placement, majority_order, viewed_value
+from strop.compiler.fusion.placement import Placement, majority_order
 from strop.compiler.layout import Layout
 from strop.compiler.lowering.primitives import RoundedHigh
 from strop.compiler.steps import Term
-from strop.graph.core import Graph, Node, Value
+from strop.graph.core import Graph, Node, Value, behind_views
 from strop.graph.elementwise import Bitcast, Cast, Elementwise
 from strop.graph.reduction import Reduce
 
@@ -97,7 +97,7 @@ def _join(placement: Placement, expression: Expression, group: Group, places: La
         group.admit(results, [])
     terms, outside = {}, []
     for leaf in expression.leaves:
-        member, source = placement.member(leaf), placement.members.get(viewed_value(leaf))
+        member, source = placement.member(leaf), placement.members.get(behind_views(leaf))
         if member and (member.group, member.places) == (group, places):
             terms[leaf] = member.term
         elif source and source.group is group:

@@ -12,17 +12,10 @@ import numpy as np
 from strop.compiler.fusion.group import Group, Member
 from strop.compiler.layout import Layout, cuts_of, in_order, layout_of_array, nested, row_major
 from strop.compiler.steps import Block, Buffer, Fill, Step, Stored, View
-from strop.graph.core import Constant, Node, Value, Variable
+from strop.graph.core import Constant, Node, Value, Variable, behind_views
 from strop.graph.types import Array, compact
 
 S = TypeVar("S", bound=Step)
-
-
-def viewed_value(value: Value) -> Value:
-    """The value behind any views."""
-    while value.node.primitive.is_view:
-        (value,) = value.node.inputs
-    return value
 
 
 class Placement:
@@ -74,7 +67,7 @@ class Placement:
 
     def block_of(self, value: Value) -> Block:
         """The outermost block in which the value is known."""
-        source = viewed_value(value)
+        source = behind_views(value)
         return self.members[source].group.block if source in self.members else self.homes[source].buffer.block
 
     def member(self, value: Value) -> Member | None:

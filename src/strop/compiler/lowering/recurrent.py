@@ -6,9 +6,8 @@ from collections.abc import Sequence
 
 from strop.graph import ops
 from strop.graph.batching import vectorize
-from strop.graph.core import Graph, Value, Values
+from strop.graph.core import Graph, Value, Values, behind_views
 from strop.graph.matmul import MatMul
-from strop.graph.quantization import behind_views
 from strop.graph.scan import Results, Scan, flat, scan
 
 # A product that is this deep already spends little of its time on adding to the total.
@@ -17,7 +16,8 @@ _DEEP = 32
 
 def sums_afterwards(loop: Scan, operands: Values) -> Sequence[Value] | None:
     """The loop's results, if any of its sums can be taken out of it."""
-    summed = loop.results(loop.body.outputs).summed
+    gives = loop.results(loop.body.outputs)
+    summed = gives.summed
     moved = {at: behind_views(x) for at, x in enumerate(summed) if loop.carried and _is_shallow(behind_views(x))}
     if not moved:
         return None
@@ -25,8 +25,7 @@ def sums_afterwards(loop: Scan, operands: Values) -> Sequence[Value] | None:
     factors = [x for product in moved.values() for x in product.node.inputs]
     # What the loop was given, or stacks anyway, need not be stacked again.
     sources = list(dict.fromkeys(x for x in map(behind_views, factors) if x not in takes.sliced))
-    stacks = list(dict.fromkeys([*map(behind_views, loop.results(loop.body.outputs).stacked), *sources]))
-    gives = loop.results(loop.body.outputs)
+    stacks = list(dict.fromkeys([*map(behind_views, gives.stacked), *sources]))
     kept = [x for at, x in enumerate(summed) if at not in moved]
 
     def step(carried: Sequence[Value], sliced: Sequence[Value]) -> Results[Value]:

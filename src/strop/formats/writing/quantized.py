@@ -9,9 +9,9 @@ import numpy as np
 from strop.formats.quantized import Quantization
 from strop.graph import ops
 from strop.graph.composites import Clip
-from strop.graph.core import Graph, Node, Value, Values, Variable
+from strop.graph.core import Graph, Node, Value, Values, Variable, behind_views
 from strop.graph.movement import Assemble
-from strop.graph.quantization import Dequantize, FakeQuantize, Quantize, behind_views
+from strop.graph.quantization import Dequantize, FakeQuantize, Quantize
 from strop.graph.scan import Scan
 
 _UINT8, _INT8, _INT16, _UINT16 = map(np.dtype, ("uint8", "int8", "int16", "uint16"))

@@ -11,9 +11,9 @@ from strop.formats.tflite.integers.call import Call, kernel
 from strop.formats.tflite.integers.fixed import scaled
 from strop.formats.tflite.rules.activations import fused
 from strop.graph import ops
-from strop.graph.core import Graph, Input, Value
+from strop.graph.core import Graph, Input, Value, behind_views
 from strop.graph.matmul import MatMul
-from strop.graph.quantization import Dequantize, behind_views, round_away
+from strop.graph.quantization import Dequantize, round_away
 from strop.graph.types import FLOAT32, FLOAT64, INT32, INT64, DType, TensorType
 from strop.graph.window import Conv, ConvTranspose
 
